@@ -1,6 +1,7 @@
-"""Copies between the host and a device that make neither wait for the other.
+"""Non-blocking copies between the host and a device.
 
-The engine plans the next step while a GPU runs the last one, so one blocking copy would leave the GPU idle.
+The engine plans the next step (one forward pass) while the GPU runs the previous one, so a single blocking copy would
+leave the GPU idle. A step's "tables" are the integer index tensors that describe it to the kernels.
 """
 
 import contextlib
@@ -33,16 +34,19 @@ def take_rows(table: Tensor, rows: list[int] | np.ndarray) -> Tensor:
 
 
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Return a context in which `device` is the current GPU. Triton launches on that one, wherever the tensors are."""
+    """Return a context in which `device` is the current GPU.
+
+    Triton launches kernels on the current GPU, regardless of which one holds their tensors.
+    """
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 class Download:
-    """A copy of some named tensors from one device to the host. It starts when the object is made."""
+    """An asynchronous copy of named tensors from one device to the host. The constructor starts it."""
 
     def __init__(self, **tensors: Tensor) -> None:
         self._copies = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
-        self._arrived = None
+        self._arrived = None  # On a GPU, this is a CUDA event that completes when the copies have finished.
         device = next(iter(tensors.values())).device
         if device.type == "cuda":
             self._arrived = torch.cuda.Event()
@@ -56,17 +60,17 @@ class Download:
 
 
 class DoesNotFit(Exception):
-    """A step's tables are not of the shapes that a CUDA graph was captured with."""
+    """A step's index tensors differ in number or shape from those that a CUDA graph was captured with."""
 
 
 class Tables:
-    """Uploads the integer tables that describe a step: into new tensors, or into those that a CUDA graph reads."""
+    """Uploads a step's index tensors, either into new tensors or into the static buffers that a CUDA graph reads."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._buffers: list[Tensor] | None = None
-        self._num_used = 0
-        self._is_allocating = False
+        self._buffers: list[Tensor] | None = None  # The graph's static buffers. This is None outside `fixed`.
+        self._num_used = 0  # The number of buffers filled so far, which is also the index of the next one.
+        self._is_allocating = False  # Whether each upload creates its buffer first.
 
     @property
     def is_fixed(self) -> bool:
@@ -75,9 +79,10 @@ class Tables:
 
     @contextlib.contextmanager
     def fixed(self, buffers: list[Tensor]) -> Iterator[None]:
-        """Make the uploads inside this context fill `buffers` in turn, and raise DoesNotFit unless they match.
+        """Direct the uploads inside this context into `buffers`, one buffer each and in order.
 
-        An empty list is given a new buffer for each upload, which is how a graph gets its buffers.
+        Raise DoesNotFit if the uploads differ from the buffers in number or shape. If `buffers` is empty, each upload
+        appends a new buffer to it instead. This is how a CUDA graph's buffers are first allocated.
         """
         self._buffers = buffers
         self._num_used = 0
@@ -90,9 +95,10 @@ class Tables:
             self._buffers = None
 
     def upload(self, values: Any, dtype: Any = np.int64, room: int | None = None) -> Tensor:
-        """Return the table on the device.
+        """Start copying the values to the device, and return the tensor there.
 
-        With `room`, a fixed table may vary in length up to that. What its buffer holds past the length is stale.
+        `room` only matters inside `fixed`. It is the length of the buffer, so `values` may have any length up to it.
+        The whole buffer is returned, and its entries beyond `len(values)` are stale.
         """
         if self._buffers is None:
             return upload(values, self._device, dtype)

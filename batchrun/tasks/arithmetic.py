@@ -1,7 +1,9 @@
 """Runs the arithmetic operators of a task's templates on the cells of a table.
 
-In a CSV file every cell is text, so Python would make "23" of "2" + "3". Here cells that spell numbers are added, and
-other texts are still joined or repeated. `filters` calls this module. A `notation` says how a file writes its numbers.
+In a CSV file every cell is a string, so Python would evaluate "2" + "3" as "23". Here cells that look like numbers are
+added as numbers, while other strings are still concatenated or repeated. `filters.py` calls this module.
+
+A `notation` says how a file writes its numbers. A cell's "readings" are its possible values: "1,500" is 1500 or 1.5.
 """
 
 import operator
@@ -14,7 +16,8 @@ from batchrun.tasks.cells import CellError, is_code, is_gap_mark, readings_of
 from batchrun.tasks.comparisons import ambiguity, not_a_number
 from batchrun.tasks.null import NULL, is_blank
 
-_MAX_QUANTITY_CHARACTERS = 20  # A text with a digit, up to this length, is taken for a quantity like "12 kg".
+# A string up to this length that contains a digit is assumed to be a quantity like "12 kg", rather than prose.
+_MAX_QUANTITY_CHARACTERS = 20
 OPERATORS = {
     "+": operator.add,
     "-": operator.sub,
@@ -27,13 +30,13 @@ OPERATORS = {
 
 
 def is_number(value: Any, notation: Notation) -> bool:
-    """Return whether the value is a number, or a text that spells one."""
+    """Return whether the value is a number, or a string that parses as one."""
     readings = readings_of(value, notation)
     return readings is not None and readings.is_number
 
 
 def as_number(value: Any, notation: Notation) -> Any:
-    """Return the number that a text spells, or raise CellError. A value of another type stays as it is."""
+    """Parse a string as a number, or raise CellError. A blank string gives NULL, and other types pass through."""
     if not isinstance(value, str):
         return value
     if is_blank(value):
@@ -54,23 +57,26 @@ def plain_number(number: Decimal) -> int | float:
 def calculate(symbol: str, left: Any, right: Any, left_is_text: bool, right_is_text: bool, notation: Notation) -> Any:
     """Return `left symbol right`, where the symbol is a key of OPERATORS.
 
-    `left_is_text` and `right_is_text` say that the template itself makes that side a text, as with quotes.
+    `left_is_text` and `right_is_text` are true for an operand that the template explicitly makes a string, such as a
+    quoted literal or `x|string`. So "2" + x gives "23" if the cell x is "3".
     """
-    if symbol == "+" and _joins(left, right, has_text=left_is_text or right_is_text, notation=notation):
+    if symbol == "+" and _should_concatenate(left, right, has_text=left_is_text or right_is_text, notation=notation):
         joined = left + right
         if isinstance(joined, list | tuple):
             limits.check_size(len(joined))
         return joined
-    if symbol == "%" and isinstance(left, str) and (left_is_text or not is_number(left, notation)):
-        return left % right  # This formats a text, as in "%.2f" % price.
+    if symbol == "%" and isinstance(left, str):
+        is_format_string = left_is_text or not is_number(left, notation)
+        if is_format_string:
+            return left % right  # This is string formatting, as in "%.2f" % price.
 
-    # A text times a count is repeated. Every other cell has to be a number.
+    # A string times an integer is repeated, as in "-" * 3. Every other operand has to be a number.
     repeats_left = False
     repeats_right = False
     if symbol == "*":
         repeats_left = left_is_text or (type(right) is int and _is_prose(left, notation))
         repeats_right = right_is_text or (type(left) is int and _is_prose(right, notation))
-    has_cell = isinstance(left, str) or isinstance(right, str)
+    has_string_operand = isinstance(left, str) or isinstance(right, str)
     if not repeats_left:
         left = as_number(left, notation)
     if not repeats_right:
@@ -79,20 +85,23 @@ def calculate(symbol: str, left: Any, right: Any, left_is_text: bool, right_is_t
         limits.check_product(left, right)
     if symbol == "**":
         limits.check_power(left, right)
-    if has_cell and symbol in ("+", "-", "*"):
+    if has_string_operand and symbol in ("+", "-", "*"):
         return _calculate_in_decimal(symbol, left, right)
     return OPERATORS[symbol](left, right)
 
 
 def _is_prose(value: Any, notation: Notation) -> bool:
-    """Return whether a count times this cell repeats it. NaN and "12 kg" are more likely faulty numbers."""
+    """Return whether multiplying this cell by an integer should repeat it.
+
+    Cells like "NaN" and "12 kg" are not repeated, because they are more likely malformed numbers.
+    """
     if not isinstance(value, str) or is_gap_mark(value) or is_number(value, notation):
         return False
     return len(value) > _MAX_QUANTITY_CHARACTERS or not any(map(str.isdecimal, value))
 
 
-def _joins(left: Any, right: Any, has_text: bool, notation: Notation) -> bool:
-    """Return whether + puts these two side by side. Otherwise it adds them."""
+def _should_concatenate(left: Any, right: Any, has_text: bool, notation: Notation) -> bool:
+    """Return whether + should concatenate rather than add. `has_text` says that an operand is explicitly a string."""
     if has_text or isinstance(left, list | tuple):
         return True
     if not isinstance(left, str) or not isinstance(right, str):
@@ -100,9 +109,10 @@ def _joins(left: Any, right: Any, has_text: bool, notation: Notation) -> bool:
     numbers = [side for side in (left, right) if is_number(side, notation)]
     if len(numbers) < 2:
         # "3" + "NaN" was meant as a sum, and must fail as one.
-        is_number_and_gap = bool(numbers) and (is_gap_mark(left) or is_gap_mark(right))
-        return not is_number_and_gap
-    # Both spell numbers. They may yet be meant as texts, if JSON has them in quotes or one is like 007.
+        is_number_and_missing_value = bool(numbers) and (is_gap_mark(left) or is_gap_mark(right))
+        return not is_number_and_missing_value
+    # Both look like numbers. They may still be meant as strings, if they are quoted in a JSON file or if one has
+    # leading zeros, like 007.
     if notation is Notation.JSON or is_code(left) or is_code(right):
         remedy = "write a ~ b to join them, or a|number + b|number to add them"
         raise CellError(left, f"and {right!r} may be texts or numbers; {remedy}")

@@ -1,7 +1,7 @@
 """Loads the files that a task's questions name: few-shot examples, and linear probes.
 
 A probe is a small classifier over the model's hidden state, which `batchrun tune` fits. A task file names it under the
-key `head`. What is loaded here becomes further fields of each question's requests.
+key `head`. The loaded examples and probes become extra fields of each question's requests.
 """
 
 from collections.abc import Callable, Collection
@@ -17,14 +17,14 @@ from batchrun.manifests.parser import Reading
 from batchrun.manifests.record import Fields
 from batchrun.tasks.task import ExampleFile, Task
 
-# The keys and the settings that decide how a question is worded.
+# The task keys and the settings that affect a question's prompt. `prompt_digest` hashes them.
 _WORDING_KEYS = ("document", "document_path", "images", "question", "prompt", "messages", "tools", "system", "type")
 _WORDING_SETTINGS = ("raw", "chat_template_kwargs", "layout", "scoring")
 _NO_TASK = Task(folder="", questions={})
 
 
 class Attachments:
-    """What a task's files hold, by question id. Each kind is read when it is first needed."""
+    """A task's few-shot examples and probes, by question id. Each kind is loaded when it is first needed."""
 
     def __init__(
         self,
@@ -35,7 +35,11 @@ class Attachments:
         gold_as: str | None,
         warn: Callable[[str], None],
     ) -> None:
-        """`reading` says how the job reads `manifest`, and so how the rows of examples are read."""
+        """Store the arguments without reading any file.
+
+        `manifest` lists the job's input files. `reading` holds the options for parsing them, which also apply to the
+        examples. `gold_as` is the --gold-as flag, which says how an example's right answer names an option.
+        """
         self._task = task or _NO_TASK
         self._reading = reading
         self._manifest = manifest
@@ -53,7 +57,7 @@ class Attachments:
 
     @cached_property
     def heads(self) -> dict[str, ProbeFile]:
-        """The linear probes. One that was fitted on another prompt than the task now gives is refused."""
+        """The linear probes. Raise Refusal if a question's prompt has changed since its probe was fitted."""
         heads = {
             question_id: read_head(question.head)
             for question_id, question in self._task.questions.items()
@@ -69,9 +73,10 @@ class Attachments:
 
     @cached_property
     def fields(self) -> dict[str, Fields]:
-        """The further fields of each question's requests.
+        """The extra fields of each question's requests.
 
-        `seen` has the digests of the rows that served as examples or trained the probe, which no accuracy may count.
+        The field `seen` holds the digests of the rows that served as examples or trained the probe. Those rows must be
+        left out when accuracy is measured.
         """
         by_question: dict[str, Fields] = {}
         for question_id, examples in self.examples.items():
@@ -84,25 +89,29 @@ class Attachments:
         return by_question
 
     def prompt_digest(self, question_id: str) -> str:
-        """Return a digest of all that the task says about how the question is worded.
+        """Return a digest of everything in the task that affects the question's prompt.
 
-        A probe's file stores it, so it is made of the keys as a task file has them.
+        Probe files store this digest, so it has to stay stable. It is therefore computed from the keys as they are
+        named in a task file.
         """
         question = self._task.questions[question_id]
+        # Precedence: the question's own keys, then command-line flags, then the top level of the task.
         keys = self._task.to_dict() | self._reading.defaults | question.to_dict()
         settings = {name: OPTIONS[name].checked(keys[name]) for name in _WORDING_SETTINGS if name in keys}
         wording = {name: value for name, value in settings.items() if value != OPTIONS[name].default}
         wording |= {key: keys[key] for key in _WORDING_KEYS if key in keys}
-        option_order = list(question.choices or ())  # A hash sorts the keys of options with descriptions.
+        # `choices` may be a dict of descriptions, and `content_hash` ignores a dict's order. So hash the order too.
+        option_order = list(question.choices or ())
         return content_hash([wording, option_order, question.choices, self.examples.get(question_id, ())])
 
     def _read_examples(self, question_id: str) -> tuple[Example, ...]:
-        from batchrun.tasks.examples import ExampleReader  # Imports pyarrow.
+        from batchrun.tasks.examples import ExampleReader  # This import is deferred because it loads pyarrow.
 
         examples = self._task.questions[question_id].examples
         reading = self._reading
         if isinstance(examples, ExampleFile) and not self._is_manifest(Path(examples.path)):
-            reading = replace(reading, encoding=None, header=None, table=None)  # These describe the manifest.
+            # These options describe the job's input file, so they do not apply to a separate file of examples.
+            reading = replace(reading, encoding=None, header=None, table=None)
         return ExampleReader(self._task, question_id, reading, gold_as=self._gold_as, warn=self._warn).read()
 
     def _is_manifest(self, path: Path) -> bool:

@@ -1,7 +1,9 @@
-"""Reads the text of a cell as the number, date, time or truth value that it spells.
+"""Parses the text of a table cell as a number, a date, a time or a boolean.
 
-A task's templates compare and compute with these values. A text may have two readings: 1,500 is 1500 or 1.5, and
-03/04/2024 is in March or in April. Both are kept, so that a caller can raise CellError where the choice would matter.
+A task's templates compare and compute with these values. Some strings have two possible values, called "readings":
+1,500 is 1500 or 1.5, and 03/04/2024 is in March or in April. Both are kept, so that a caller can raise CellError where
+the choice would matter. A `Notation` is what the file's format implies, such as a possible decimal comma in a CSV file
+that is delimited by semicolons.
 """
 
 import re
@@ -12,9 +14,9 @@ from typing import Any, NamedTuple
 
 from batchrun.manifests.record import Notation
 
-MAX_QUOTED_CHARACTERS = 60  # Of a cell in an error's message.
-_MAX_VALUE_CHARACTERS = 64  # A longer cell is only ever a text.
-# A currency's sign, or its code as a word of its own.
+MAX_QUOTED_CHARACTERS = 60  # An error message quotes at most this many characters of a cell.
+_MAX_VALUE_CHARACTERS = 64  # A longer cell is never parsed, and stays a string.
+# This matches a currency symbol, or a currency code that is not part of a longer word.
 _CURRENCY = re.compile(r"[$€£¥₹]|(?<![A-Za-z])(?:USD|EUR|GBP|CHF)(?![A-Za-z])")
 # A number with a decimal point, whose digits may be grouped by commas or spaces, in threes or as in India.
 _POINT_NUMBER = re.compile(
@@ -26,8 +28,8 @@ _POINT_NUMBER = re.compile(
     r"([eE][-+]?\d{1,3})?"  # The exponent.
 )
 _SWAP_POINT_AND_COMMA = str.maketrans(".,", ",.")
-# Spreadsheets write these for a minus sign, as full-width marks, and between thousands.
-_PLAIN_SIGNS = str.maketrans(
+# This maps the typographic signs and thousands separators that spreadsheets write to their ASCII equivalents.
+_NORMALISE_PUNCTUATION = str.maketrans(
     {
         "\N{MINUS SIGN}": "-",
         "\N{FULLWIDTH HYPHEN-MINUS}": "-",
@@ -42,7 +44,7 @@ _PLAIN_SIGNS = str.maketrans(
 )
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
-# A quick test, which spares most texts the slow attempts with each format.
+# This cheap test rules out most strings, which avoids trying each slow strptime format on them.
 _LOOKS_LIKE_DATE = re.compile(
     r"\d[-/.]\d+[-/.]\d"  # 31/12/2024
     r"|\d:\d\d"  # 9:30
@@ -53,25 +55,30 @@ _LOOKS_LIKE_DATE = re.compile(
 _TIME_AT_END = re.compile(r"(?:^|,? |T)(\d{1,2}:\d\d(?::\d\d)?(?: ?[AaPp][Mm])?)$")
 
 # Formats for strptime. A date in one of the first two groups has only one reading.
-_CLEAR_DATES = ("%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y")
+_UNAMBIGUOUS_DATES = ("%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y")
 _MONTH_NAME_FIRST = ("%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y")
 _MONTH_FIRST = ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y")
 _DAY_FIRST = ("%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y")
 _TIME_FORMATS = ("%H:%M", "%H:%M:%S", "%I:%M%p", "%I:%M:%S%p")
 
-# A spreadsheet saves truth values in its user's language.
-_TRUTHS = dict.fromkeys(("true", "wahr", "vrai", "verdadero"), True)
-_TRUTHS |= dict.fromkeys(("false", "falsch", "faux", "falso"), False)
-# These count as truth values only when they are compared with one, since they may be ordinary texts.
+# A spreadsheet saves booleans in its user's language.
+_BOOLEAN_WORDS = dict.fromkeys(("true", "wahr", "vrai", "verdadero"), True)
+_BOOLEAN_WORDS |= dict.fromkeys(("false", "falsch", "faux", "falso"), False)
+# These words count as booleans only when they are compared with one, since they may be ordinary text.
 ANSWERS = {"yes": True, "y": True, "t": True, "on": True, "no": False, "n": False, "f": False, "off": False}
-# What programs write for a missing value.
+# A "gap mark" is a placeholder that programs write for a missing value.
 GAP_MARKS = frozenset(("nan", "na", "n/a", "#n/a", "<na>", "nat", "null", "none", "-"))
 
 
 class Readings(NamedTuple):
-    """A value under two conventions: a decimal point or comma, the month or the day first, percent or fraction.
+    """The two possible values of a cell. They are equal if the cell is unambiguous.
 
-    A reading is None where the text is not valid under that convention.
+    | Cell       | `first`              | `second`            |
+    | 1,500      | 1500 (decimal point) | 1.5 (decimal comma) |
+    | 03/04/2024 | 4 March              | 3 April             |
+    | 50%        | 50                   | 0.5                 |
+
+    A reading is None if the cell is not valid under that convention. For example, 31/12/2024 has no `first`.
     """
 
     first: Any
@@ -79,7 +86,7 @@ class Readings(NamedTuple):
 
     @property
     def any(self) -> Any:
-        """One of the valid readings."""
+        """The first reading if it is valid, and otherwise the second."""
         return self.second if self.first is None else self.first
 
     @property
@@ -89,12 +96,12 @@ class Readings(NamedTuple):
 
     @property
     def is_number(self) -> bool:
-        """Whether it is a number. As in Python, a truth value is one."""
+        """Whether the value is a number. As in Python, a boolean counts as one."""
         return isinstance(self.any, Decimal | bool)
 
 
 class CellError(Exception):
-    """A cell has no single value for what a task does with it.
+    """A cell is invalid or ambiguous for the operation that a template applies to it.
 
     In the message, `problem` follows the cell's text, and the word COLUMN in it is replaced by the column's name.
     """
@@ -106,7 +113,7 @@ class CellError(Exception):
 
 
 def readings_of(value: Any, notation: Notation) -> Readings | None:
-    """Return the readings of a text or a typed value, or None if it is no number, date, time or truth value."""
+    """Return the readings of a string or a typed value, or None if it is not a number, date, time or boolean."""
     if isinstance(value, str):
         if len(value) > _MAX_VALUE_CHARACTERS:
             return None
@@ -114,6 +121,7 @@ def readings_of(value: Any, notation: Notation) -> Readings | None:
     if isinstance(value, bool | datetime):
         return Readings(value, value)
     if isinstance(value, int | float | Decimal):
+        # Going through repr turns 0.1 into Decimal("0.1"), rather than into the float's exact binary value.
         number = Decimal(repr(value) if isinstance(value, float) else value)
         return Readings(number, number)
     if isinstance(value, date):
@@ -123,17 +131,17 @@ def readings_of(value: Any, notation: Notation) -> Readings | None:
 
 
 def is_gap_mark(value: Any) -> bool:
-    """Return whether it is a text like NaN, which some programs write for a missing value."""
+    """Return whether the value is a placeholder for a missing value, like "NaN" or "n/a"."""
     return isinstance(value, str) and len(value) <= _MAX_VALUE_CHARACTERS and value.strip().lower() in GAP_MARKS
 
 
 def is_code(value: Any) -> bool:
-    """Return whether it is digits with zeros in front, like 007, which a number would lose."""
+    """Return whether the value is a string of digits with a leading zero, like "007", which suggests an identifier."""
     return isinstance(value, str) and len(value) > 1 and value.startswith("0") and value.isdecimal()
 
 
 def currency_of(value: Any) -> str | None:
-    """Return the currency sign that a text has beside its number."""
+    """Return the first currency symbol or code in a string, or None if it has none."""
     sign = _CURRENCY.search(value) if isinstance(value, str) else None
     return sign[0] if sign else None
 
@@ -143,8 +151,8 @@ def _readings_of_text(text: str, notation: Notation) -> Readings | None:
     if text.isdecimal():
         return Readings(Decimal(text), Decimal(text))
     word = text.lower()
-    if word in _TRUTHS:
-        return Readings(_TRUTHS[word], _TRUTHS[word])
+    if word in _BOOLEAN_WORDS:
+        return Readings(_BOOLEAN_WORDS[word], _BOOLEAN_WORDS[word])
     if word in ("inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"):
         return Readings(Decimal(word), Decimal(word))
     if not any(map(str.isdecimal, text)):
@@ -153,12 +161,13 @@ def _readings_of_text(text: str, notation: Notation) -> Readings | None:
 
 
 def _number(text: str, notation: Notation) -> Readings | None:
-    """Return a number's readings with a decimal point and with a decimal comma, or as percent and as a fraction."""
-    # Where these signs stand in front, and cells are not between semicolons, a comma only groups thousands.
-    groups_by_comma = text.lstrip("-(").startswith(("$", "£", "¥", "₹"))
-    text = text.translate(_PLAIN_SIGNS)
+    """Parse a number with a decimal point and with a decimal comma. For "50%" the readings are 50 and 0.5 instead."""
+    # These currencies use a decimal point, so the comma in "$1,500" separates thousands. A file that is delimited by
+    # semicolons overrides this below.
+    comma_separates_thousands = text.lstrip("-(").startswith(("$", "£", "¥", "₹"))
+    text = text.translate(_NORMALISE_PUNCTUATION)
     text = _CURRENCY.sub("", text, count=1).strip()
-    if text.startswith("(") and text.endswith(")"):  # Accountants write a negative amount so.
+    if text.startswith("(") and text.endswith(")"):  # In accounting, (100) means -100.
         text = "-" + text[1:-1].strip()
     if text.endswith("%"):
         percent = _number(text[:-1], notation)
@@ -169,27 +178,27 @@ def _number(text: str, notation: Notation) -> Readings | None:
     with_comma = _with_decimal_point(text.translate(_SWAP_POINT_AND_COMMA))
     if with_point is None and with_comma is None:
         return None
-    may_have_decimal_comma = notation is Notation.SEMICOLONS or ("," in text and not groups_by_comma)
+    may_have_decimal_comma = notation is Notation.SEMICOLONS or ("," in text and not comma_separates_thousands)
     if with_point is not None and not may_have_decimal_comma:
         return Readings(with_point, with_point)
     return Readings(with_point, with_comma)
 
 
 def _with_decimal_point(text: str) -> Decimal | None:
-    """Return the number that the text spells if its decimal mark is a point, or None if it then spells none."""
+    """Parse a number whose decimal mark is a point. Return None if the text is not such a number."""
     if not _POINT_NUMBER.fullmatch(text):
         return None
     return Decimal(text.replace(",", "").replace(" ", ""))
 
 
 def _date_or_time(text: str) -> Readings | None:
-    """Return a date as a datetime, or a time of day as a time."""
+    """Parse a date into datetime readings, or a time of day into time readings. Return None for any other text."""
     if _ISO_DATE.match(text):
         try:
             moment = datetime.fromisoformat(text.replace(" UTC", "Z"))
             return Readings(moment, moment)
         except ValueError:
-            pass  # It may be followed by a time like 9:30 AM.
+            pass  # The date may be followed by a time that is not ISO, like 9:30 AM. That is handled below.
     if not _LOOKS_LIKE_DATE.search(text):
         return None
     clock = datetime.min  # Only its time of day counts, which is midnight unless the text has one.
@@ -202,9 +211,9 @@ def _date_or_time(text: str) -> Readings | None:
         text = text[: written_clock.start()]
     if not text:
         return Readings(clock.time(), clock.time())
-    clear_day = _parsed(text, _CLEAR_DATES + _MONTH_NAME_FIRST)
-    month_first = clear_day or _parsed(text, _MONTH_FIRST)
-    day_first = clear_day or _parsed(text, _DAY_FIRST)
+    unambiguous_day = _parsed(text, _UNAMBIGUOUS_DATES + _MONTH_NAME_FIRST)
+    month_first = unambiguous_day or _parsed(text, _MONTH_FIRST)
+    day_first = unambiguous_day or _parsed(text, _DAY_FIRST)
     if month_first is None and day_first is None:
         return None
     return Readings(_at_time_of(clock, month_first), _at_time_of(clock, day_first))

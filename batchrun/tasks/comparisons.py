@@ -1,7 +1,11 @@
-"""Runs the comparisons and conditions of a task's templates on the cells of a table. `filters` calls it.
+"""Evaluates the comparisons and conditions of a task's templates on the cells of a table. `filters.py` calls it.
 
-In a CSV file every cell is text, so Python would find "9" > "10". Here cells are compared by the numbers and dates that
-they spell. A cell may have two `Readings`, like 1,500, and CellError is raised if the result depends on which is meant.
+In a CSV file every cell is a string, so Python would find "9" > "10". Here cells are parsed and compared as numbers or
+dates. A cell's `Readings` are its two possible values: "1,500" is 1500 or 1.5, depending on the decimal mark. CellError
+is raised if the result depends on which is meant. In its message, COLUMN is later replaced by the column's name.
+
+A `notation` says how a file writes its numbers. A "code" is a string of digits with a leading zero, like "007", and a
+"gap mark" is a placeholder for a missing value, like "NaN".
 """
 
 import operator
@@ -29,11 +33,12 @@ from batchrun.tasks.null import NULL, is_blank
 
 ORDERINGS = {"lt": operator.lt, "lteq": operator.le, "gt": operator.gt, "gteq": operator.ge}
 _PYTHON_OPERATORS = ORDERINGS | {"eq": operator.eq, "ne": operator.ne}
-_SHORT_NUMBER = re.compile(r"-?[0-9]{1,9}(\.[0-9]{1,6})?")  # Up to 15 digits, which a float holds exactly enough.
+# This allows up to 15 digits, so that different numbers never round to the same float.
+_SHORT_NUMBER = re.compile(r"-?[0-9]{1,9}(\.[0-9]{1,6})?")
 _STARTS_WITH_YEAR = re.compile(r"\d{4}(-|$)")
-# As a condition, these may mean false, or be true like any other text.
-_DOUBTFUL_TRUTHS = frozenset(("no", "n", "off", "nan", "null"))
-_MAX_DOUBTFUL_CHARACTERS = 7  # With any spaces around it. A longer text is not worth looking up.
+# These words are ambiguous as a condition: they may mean false, or be true like any other non-empty string.
+_AMBIGUOUS_CONDITIONS = frozenset(("no", "n", "off", "nan", "null"))
+_MAX_AMBIGUOUS_CHARACTERS = 7  # This leaves room for spaces around those words. Longer strings skip the lookup.
 _NUMBER_TYPES = (int, float)
 
 
@@ -42,10 +47,12 @@ def compare(name: str, left: Any, right: Any, has_literal: bool, notation: Notat
 
     `has_literal` says that one side is a constant in the template, and not a cell.
     """
-    # Two shortcuts, since most conditions are like lang == "en" or amount > 100, and they run for every row.
+    # These two fast paths cover the commonest conditions, which run for every row.
     if type(left) is str and name in _PYTHON_OPERATORS:
+        # Like lang == "en": a test of equality with a string that is not a number, date, time or boolean.
         if type(right) is str and name not in ORDERINGS and readings_of(right, notation) is None:
             return _PYTHON_OPERATORS[name](left, right)
+        # Like amount > 100. This excludes files delimited by semicolons, where "1.500" may mean 1500.
         if type(right) in _NUMBER_TYPES and notation is not Notation.SEMICOLONS and _SHORT_NUMBER.fullmatch(left):
             return _PYTHON_OPERATORS[name](float(left), right)
     if name == "eq":
@@ -60,23 +67,25 @@ def compare(name: str, left: Any, right: Any, has_literal: bool, notation: Notat
 
 
 def is_true(value: Any, notation: Notation, is_shown: bool = False) -> bool:
-    """Return whether a value holds as a condition. A cell that spells 0 or false does not.
+    """Return whether a value is true as a condition. Unlike in Python, the strings "0" and "false" are false.
 
     `is_shown` says that the condition guards text which prints the same cell, as in {% if note %}{{ note }}{% endif %}.
-    A cell like "no" or "000" is then a text like any other.
+    Such a condition only asks whether there is something to print, so cells like "no" and "000" are then true.
     """
     if not isinstance(value, str):
         return bool(value)
     readings = readings_of(value, notation)
-    if readings and readings.is_number and not (is_shown and is_code(value)):
-        return bool(readings.any)
-    if not is_shown and len(value) <= _MAX_DOUBTFUL_CHARACTERS and value.strip().lower() in _DOUBTFUL_TRUTHS:
+    if readings and readings.is_number:
+        is_printed_code = is_shown and is_code(value)
+        if not is_printed_code:
+            return bool(readings.any)
+    if not is_shown and len(value) <= _MAX_AMBIGUOUS_CHARACTERS and value.strip().lower() in _AMBIGUOUS_CONDITIONS:
         raise CellError(value, 'may mean false, or be a text like any other; write COLUMN == "yes", or COLUMN != ""')
     return bool(value)
 
 
 def as_list(value: Any) -> Any:
-    """Return the list that a cell holds as JSON or as Python writes it, and any other value as it is."""
+    """Parse a cell that holds a list in JSON or Python syntax. Return any other value unchanged."""
     parsed = values.parsed_list(value)
     return parsed if type(parsed) is list else value
 
@@ -97,26 +106,28 @@ def not_a_number(cell: Any) -> CellError:
 
 
 def _equal(left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
-    """Return whether two values are the same text, or spell the same number, date or truth value."""
+    """Return whether two values are equal, either as they are or once parsed as numbers, dates or booleans."""
     if left == right:
         return True
     are_texts = isinstance(left, str) and isinstance(right, str)
     if type(left) is bool or type(right) is bool:
-        left = _with_answer_as_truth(left)
-        right = _with_answer_as_truth(right)
+        left = _yes_no_to_bool(left)
+        right = _yes_no_to_bool(right)
     right_readings = readings_of(right, notation)
     left_readings = readings_of(left, notation) if right_readings else None
-    if not left_readings or not right_readings or not _are_alike(left_readings, right_readings):
+    if not left_readings or not right_readings:
+        return False
+    if not _are_same_kind(left_readings, right_readings):
         return False
     has_number = Decimal in (type(left_readings.any), type(right_readings.any))
-    # Quotes ask for that very text, and the code 007 is not the code 7.
+    # A quoted literal like "1.0" must match exactly, and so must a code: "007" does not equal "7".
     if are_texts and has_number and (has_literal or is_code(left) or is_code(right)):
         return False
     return _under_both_conventions(operator.eq, left, right, left_readings, right_readings)
 
 
-def _with_answer_as_truth(value: Any) -> Any:
-    """Return a word like yes or off as a truth value, and anything else as it is."""
+def _yes_no_to_bool(value: Any) -> Any:
+    """Convert a word like "yes" or "off" to a boolean. Return any other value unchanged."""
     return ANSWERS.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
@@ -126,15 +137,16 @@ def _contains(container: Any, item: Any, has_literal: bool, notation: Notation) 
         return _text_contains(container, item, has_literal, notation)
     if item in container:
         return True
+    # There is no exact match, but a number or a date may be written differently, like "1.0" in [1, 2].
     if not isinstance(container, list | tuple | dict | range) or not readings_of(item, notation):
         return False
     return any(_equal(member, item, has_literal, notation) for member in container)
 
 
 def _text_contains(text: str, item: Any, has_literal: bool, notation: Notation) -> bool:
-    """Search a cell: among its items if it spells a list, and else in its text."""
+    """Return `item in text`. This tests membership if the text holds a list, and otherwise looks for a substring."""
     members = as_list(text)
-    if members is text:
+    if members is text:  # The text does not hold a list.
         return item is not NULL and item in text
     is_member = _contains(members, item, has_literal, notation)
     if not is_member and isinstance(item, str) and item in text:
@@ -144,7 +156,7 @@ def _text_contains(text: str, item: Any, has_literal: bool, notation: Notation) 
 
 
 def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_literal: bool, notation: Notation) -> bool:
-    """Apply an ordering like `<` by value. Raise CellError where the order of texts would mislead."""
+    """Apply an ordering like `<` to the parsed values. Raise CellError where alphabetical order would mislead."""
     if type(left) in _NUMBER_TYPES and type(right) in _NUMBER_TYPES:
         return order(left, right)
     if is_blank(left) or is_blank(right):
@@ -152,28 +164,30 @@ def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_lite
         return has_literal and isinstance(left, str) and isinstance(right, str) and order(left, right)
     left_readings = readings_of(left, notation)
     right_readings = readings_of(right, notation)
-    if left_readings and right_readings and _are_alike(left_readings, right_readings):
+    if left_readings and right_readings and _are_same_kind(left_readings, right_readings):
         return _under_both_conventions(order, left, right, left_readings, right_readings)
 
-    # They are not two numbers, two dates or two times.
+    # From here on, the sides are not both numbers, both dates or both times.
     texts = [side for side in (left, right) if isinstance(side, str)]
     if not texts or isinstance(left, Undefined) or isinstance(right, Undefined):
-        return order(left, right)
+        return order(left, right)  # For a missing column, this raises Jinja's usual error.
     known_readings = [readings for readings in (left_readings, right_readings) if readings]
-    are_numbers = all(readings.is_number for readings in known_readings)
+    has_no_dates = all(readings.is_number for readings in known_readings)  # This is also true if neither side parses.
     if len(texts) == 2 and not any(map(is_gap_mark, texts)):
-        are_iso_dates = all(map(_STARTS_WITH_YEAR.match, texts))  # One may be only a year or a month.
-        if not known_readings or are_iso_dates or (has_literal and are_numbers):
+        # Alphabetical order is right for two ordinary strings, and for ISO dates even if partial, like "2024-03". It is
+        # also used if one side is a quoted literal and neither is a date or a time, as in name < "5".
+        are_iso_dates = all(map(_STARTS_WITH_YEAR.match, texts))
+        if not known_readings or are_iso_dates or (has_literal and has_no_dates):
             return order(left, right)
 
     unreadable_texts = [text for text in texts if is_gap_mark(text) or not readings_of(text, notation)]
     cell = unreadable_texts[0] if unreadable_texts else texts[0]
-    if are_numbers:
+    if has_no_dates:
         raise not_a_number(cell)
     raise CellError(cell, 'cannot be compared as a date; write dates like 2024-12-31, or use COLUMN|date("%d/%m/%Y")')
 
 
-def _are_alike(left: Readings, right: Readings) -> bool:
+def _are_same_kind(left: Readings, right: Readings) -> bool:
     """Return whether both are numbers, both are dates, or both are times of day."""
     if left.is_number or right.is_number:
         return left.is_number and right.is_number
@@ -183,7 +197,7 @@ def _are_alike(left: Readings, right: Readings) -> bool:
 def _under_both_conventions(
     test: Callable[[Any, Any], bool], left: Any, right: Any, left_readings: Readings, right_readings: Readings
 ) -> bool:
-    """Apply the test to the sides' first readings and to their second ones. Raise CellError if the results differ.
+    """Apply the test to both first readings, then to both second readings. Raise CellError if the results differ.
 
     Two cells are taken to follow the same convention, such as a decimal comma, unless no convention fits both.
     """
@@ -193,7 +207,7 @@ def _under_both_conventions(
     pairs = [pair for pair in zip(left_readings, right_readings, strict=True) if None not in pair]
     if not pairs:
         pairs = [(left_readings.any, right_readings.any)]
-    results = {test(*_in_one_zone(*pair)) for pair in pairs}
+    results = {test(*_align_time_zones(*pair)) for pair in pairs}
     if len(results) == 1:
         return results.pop()
     if left_readings.is_ambiguous:
@@ -201,8 +215,8 @@ def _under_both_conventions(
     raise ambiguity(right, right_readings)
 
 
-def _in_one_zone(left: Any, right: Any) -> tuple[Any, Any]:
-    """Return two values that Python can compare. A datetime without a time zone is taken to be in the other's."""
+def _align_time_zones(left: Any, right: Any) -> tuple[Any, Any]:
+    """Make two datetimes comparable if only one has a time zone, by assuming that the other is in the same zone."""
     if isinstance(left, datetime) and (left.tzinfo is None) != (right.tzinfo is None):
         return left.replace(tzinfo=None), right.replace(tzinfo=None)
     return left, right

@@ -1,7 +1,12 @@
 """The compiled task that the record parser applies to each row, and the two ways to make one.
 
-A task file gives templates and expressions. The flag --questions gives plain texts and the names of two columns.
-`earlier_rules` says that the task is compiled as releases up to 0.3 did, to read an output that one of them wrote.
+A task says what to ask about each row of a table. It comes either from a task file, which has Jinja templates and
+expressions, or from the --questions flag, which has plain strings and names an id column and a document column.
+
+Both `compile` methods take the same arguments:
+- `defaults` holds the request settings from command-line flags.
+- `advice` issues warnings about the input, such as for a long column that the task does not use.
+- `earlier_rules` compiles the task as releases up to 0.3 did, to read an output folder that one of them wrote.
 """
 
 from collections.abc import Sequence
@@ -22,28 +27,31 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class CompiledTask:
-    """A task that is ready for rows. It is the parser's `RunnableTask`."""
+    """A task that is ready to be applied to rows. It implements the parser's `RunnableTask` protocol."""
 
-    name: str  # What a message calls it.
-    rows: "TemplateRows | ColumnRows"  # Finds a row's id, its document and its metadata.
+    name: str  # Error messages refer to the task by this name.
+    rows: "TemplateRows | ColumnRows"  # This extracts one row's id, document and metadata.
     questions: "Sequence[TemplateQuestion | PlainQuestion]"
-    splitter: TemplateSplitter | PlainSplitter | None  # Does the same for many rows at once, if the task allows it.
+    # This is a fast path that does the work of `rows` for a whole batch. It is None if the task is too complex for it.
+    splitter: TemplateSplitter | PlainSplitter | None
 
 
 @dataclass(frozen=True)
 class FileTask:
-    """A task file's task, with what the files that it names hold. It is a `TaskSource` for a `Reading`."""
+    """A task from a task file. It implements the parser's `TaskSource` protocol."""
 
     task: Task
-    attached: dict[str, Fields] = field(default_factory=dict)  # By question id: further fields for its requests.
+    # This maps a question id to extra request fields, loaded from the files of examples and probes that the task names.
+    attached: dict[str, Fields] = field(default_factory=dict)
 
     def compile(self, defaults: Fields, advice: Advice, earlier_rules: bool) -> CompiledTask:
         """Compile the templates and expressions, and refuse a task that could not give meaningful answers."""
-        # These import jinja2.
+        # These imports are deferred because they load jinja2.
         from batchrun.tasks.questions import TemplateQuestion
         from batchrun.tasks.rows import TemplateRows
 
-        system = None if "system" in defaults else self.task.settings.get("system")  # A flag overrides the task's.
+        # The --system flag, which arrives in `defaults`, overrides the task's own system message.
+        system = None if "system" in defaults else self.task.settings.get("system")
         questions = [
             TemplateQuestion(
                 question_id,
@@ -61,13 +69,14 @@ class FileTask:
 
 @dataclass(frozen=True)
 class FlagTask:
-    """The task that --questions makes with --id-field and --document-field. It is a `TaskSource` for a `Reading`."""
+    """A task from --questions, --id-field and --document-field. It implements the parser's `TaskSource` protocol."""
 
-    columns: Columns
-    questions: list[Fields]  # As the file has them. Their texts are never templates.
+    columns: Columns  # This names the id column and the document column.
+    questions: list[Fields]  # These are the entries of the --questions file, unchanged. They are never templates.
 
     def compile(self, defaults: Fields, advice: Advice, earlier_rules: bool) -> CompiledTask:
-        """Check the questions, and sort their keys into request fields and metadata, once for all rows."""
+        """Check the questions, and divide their keys into request fields and metadata, once for all rows."""
+        # A "slot" is a name in braces, like {text}. It is never filled in, so it is an error if it names a column.
         slots = {} if earlier_rules else slots_of_job(self.questions, defaults)
         questions = plain_questions(self.questions, defaults, earlier_rules)
         rows = ColumnRows(self.columns, slots, advice)

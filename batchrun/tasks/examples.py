@@ -1,7 +1,10 @@
-"""Reads a question's few-shot examples, from the task's own list or from a file. `attachments` calls it.
+"""Reads a question's few-shot examples, from a list in the task file or from a separate file.
 
-An example is a row with a gold value, which is its right answer. Each row is parsed with the task itself, so that it is
-worded like the real requests, and its gold value is then read as `batchrun evaluate` would read it.
+An example is a row with a "gold" value, which is its right answer. Each row is parsed with the task itself, so that its
+prompt is worded like the real requests. Its gold value is then interpreted as `batchrun evaluate` would interpret it:
+as an option's name, letter or position, for example. `attachments.py` calls this module.
+
+`earlier_rules` selects the behaviour of releases up to 0.3, to read an output folder that one of them wrote.
 """
 
 import json
@@ -28,8 +31,8 @@ from batchrun.quality.ties import AmbiguousGold
 from batchrun.tasks.compiled import FileTask
 from batchrun.tasks.task import THE_TASK, ExampleFile, Task, place_of
 
-_FIRST_BATCH_ROWS = 1000  # Of a file of examples. Each further batch doubles the rows that have been read.
-_MAX_LISTED_CHARACTERS = 200  # Of the options that a warning names.
+_FIRST_BATCH_ROWS = 1000  # A file of examples is read in batches. Each later batch doubles the number of rows read.
+_MAX_LISTED_CHARACTERS = 200  # A warning cuts its list of options to this length.
 
 
 def as_row(request: Request) -> Fields:
@@ -48,44 +51,45 @@ def as_row(request: Request) -> Fields:
 
 
 def example_of(graded: Graded, earlier_rules: bool = False) -> Example:
-    """Return the few-shot example that a row with a gold value makes."""
+    """Convert a row and its gold value into a few-shot example."""
     asked: Query = graded.row["query"]
     query = msgspec.structs.replace(asked, settings=Settings(), examples=())
     if not query.choices:
         return Example(query, _reply_of(graded.gold, asked.settings.json_schema, earlier_rules))
     if query.question_type == "multi_label":
-        # Each label is a question of its own, with the options yes and no. So 0 says that it applies.
+        # `gold` has one entry for each label: 0 for "yes, it applies" and 1 for "no".
         applying_labels = np.flatnonzero(graded.gold == 0)
         return Example(query, tuple(applying_labels.tolist()))
     return Example(query, tuple(graded.gold.tolist()))
 
 
 def _reply_of(gold: Any, schema: str | None, earlier_rules: bool) -> str:
-    """Return what an example's turn says: the first right answer, or under a schema the whole JSON value."""
+    """Return the assistant's reply in an example: the first right answer or, with a JSON schema, the whole value."""
     texts = acceptable_texts(gold)
     if not schema:
         return texts[0]
     parsed_schema = json.loads(schema)
     wants_string = isinstance(parsed_schema, dict) and parsed_schema.get("type") == "string"
     if earlier_rules or wants_string:
-        return texts[-1]
+        return texts[-1]  # If `gold` is a string, this is that string unchanged, even if it encodes a list of answers.
     if isinstance(gold, dict | list | bool):
         return json.dumps(gold, ensure_ascii=False)
     return gold if isinstance(gold, str) else texts[0]
 
 
 def balanced(examples: Iterable[Example], per_choice: int | None = None, n: int | None = None) -> list[Example]:
-    """Choose examples in rounds, each of which has one of every answer.
+    """Choose examples so that the answers are evenly represented.
 
-    `per_choice` limits the rounds, and `n` the examples. The earliest rows are taken, so that rows added later change
-    nothing. The result is sorted by digest, which shuffles it in the same way every time.
+    Round 0 holds the first example of each answer, round 1 the second, and so on. `per_choice` limits the number of
+    rounds, and `n` the total number of examples. The earliest rows are preferred, so that appending rows to the file
+    does not displace them. The result is sorted by digest, which acts as a deterministic shuffle.
     """
     distinct = {example.query.input_digest: example for example in examples}
     answer_counts: Counter[int | None] = Counter()
     rounds = defaultdict(list)
     for example in distinct.values():
         answers = _options_chosen_by(example)
-        round_number = min(answer_counts[answer] for answer in answers)
+        round_number = min(answer_counts[answer] for answer in answers)  # With several labels, the rarest one decides.
         if per_choice is None or round_number < per_choice:
             answer_counts.update(answers)
             rounds[round_number].append(example)
@@ -94,7 +98,7 @@ def balanced(examples: Iterable[Example], per_choice: int | None = None, n: int 
 
 
 def _options_chosen_by(example: Example) -> list[int | None]:
-    """Return the indices of its right options. All texts, and all answers without an option, count as None."""
+    """Return the indices of the example's right options, or [None] for a free-text answer or an empty set of labels."""
     if isinstance(example.answer, str) or not example.answer:
         return [None]
     return list(example.answer)
@@ -116,7 +120,7 @@ class ExampleReader:
         self._where = f"{place_of(THE_TASK, question_id)}, examples"
 
     def read(self) -> tuple[Example, ...]:
-        """Return the examples, or refuse those that would not teach the model what was meant."""
+        """Return the examples. Raise Refusal if they cannot be used, or could teach the model the wrong answers."""
         if isinstance(self._source, ExampleFile):
             examples = self._from_file(self._source)
         else:
@@ -125,16 +129,16 @@ class ExampleReader:
             raise Refusal(f"{self._where}: an example cannot hold images")
         return tuple(examples)
 
-    def _with_gold(self, rows: list[Fields], are_names: bool) -> tuple[list[Example], Labelled]:
-        """Return the examples among these rows, and how their gold values were read.
+    def _examples_from_rows(self, rows: list[Fields], prefer_names: bool) -> tuple[list[Example], Labelled]:
+        """Return an example for each row with a usable gold value, and the `Labelled` that also counts unusable rows.
 
-        `are_names` says that the answers were written for this very task. One that spells an option's name then means
-        that option, even if it could be a letter or an index too.
+        `prefer_names` is for answers that were written for this task. An answer that matches an option's name then
+        means that option, even if it could also be read as a letter or an index.
         """
         earlier_rules = self._reading.earlier_rules
         if earlier_rules:
             gold = Gold((), None, preferred=READINGS, earlier_rules=True)
-        elif are_names:
+        elif prefer_names:
             gold = Gold((), None, preferred=["text", self._gold_as or "text"])
         else:
             gold = Gold((), self._gold_as)
@@ -146,11 +150,11 @@ class ExampleReader:
         examples = [example_of(graded, earlier_rules) for graded in (*gold_rows.decisions, *gold_rows.texts)]
         return examples, gold_rows
 
-    # Examples that the task lists.
+    # Examples listed in the task file.
 
     def _from_list(self, items: list[Fields]) -> list[Example]:
         rows = [self._row_of_item(number, item) for number, item in enumerate(items, 1)]
-        examples, gold_rows = self._with_gold(rows, are_names=True)
+        examples, gold_rows = self._examples_from_rows(rows, prefer_names=True)
         if len(examples) < len(rows):
             unmatched = gold_rows.question.unmatched_examples
             cause = f"'{unmatched[0]}' names no option" if unmatched else "each needs an 'answer'"
@@ -158,7 +162,11 @@ class ExampleReader:
         return examples
 
     def _row_of_item(self, number: int, item: Fields) -> Fields:
-        """Read an item as a row with the task's columns, or else as one that spells out its own prompt."""
+        """Parse one listed example into a row.
+
+        First try the task's own templates, which works if the item has the table's columns. If that fails, use the
+        item's keys directly, as in {document: ..., answer: ...}. If both fail, report the first error.
+        """
         source = Source(self._where, "item", Path(self._task.folder))
         errors = []
         for task in (self._task, self._task_for_own_keys(item)):
@@ -168,14 +176,14 @@ class ExampleReader:
                 errors.append(request.query.describe(request.origin))
                 continue
             answer = json.loads(request.metadata).get(GOLD)
-            if not answer:
+            if not answer:  # Fall back on a key with a conventional name, like `answer` or `label`.
                 usual_gold_values = Gold((), None).values_of(self._question_id, item)
                 answer = next(iter(usual_gold_values.values()), None)
             return as_row(request) | {"metadata": json.dumps({GOLD: answer})}
         raise Refusal(errors[0])
 
     def _task_for_own_keys(self, item: Fields) -> Task:
-        """Return the task that takes the item's own `document` (or `text`), `question`, `prompt` and `choices`."""
+        """Return a variant of the task that uses the item's `document` (or `text`), `question`, `prompt`, `choices`."""
         task = self._task
         question = task.questions[self._question_id]
         if question.question is not None:
@@ -193,26 +201,26 @@ class ExampleReader:
     # Examples from a file.
 
     def _from_file(self, file: ExampleFile) -> list[Example]:
-        """Read the file in growing batches, and only as far as it takes to have the examples that are wanted."""
+        """Read the file in growing batches, and stop as soon as there are enough examples."""
         unread_rows = self._open(file)
         rows: list[Fields] = []
         examples: list[Example] = []
         gold_rows = Labelled()
-        short_options: list[str] = []  # Those that have fewer examples than `per_choice` asks for.
+        scarce_options: list[str] = []  # These options have fewer examples than `per_choice` asks for.
         ambiguity = None
         while batch := list(islice(unread_rows, max(_FIRST_BATCH_ROWS, len(rows)))):
             rows += batch
             all_have_own_gold = all(row["has_own_gold"] for row in rows)
             try:
-                examples, gold_rows = self._with_gold(rows, are_names=all_have_own_gold)
+                examples, gold_rows = self._examples_from_rows(rows, prefer_names=all_have_own_gold)
             except AmbiguousGold as error:
-                ambiguity = error  # A later row may settle it.
+                ambiguity = error  # A later row may show how the gold values are meant.
                 continue
             ambiguity = None
             if examples and (file.per_choice or file.n):
                 examples = balanced(examples, file.per_choice, file.n)
-                short_options = self._options_with_too_few(examples, file.per_choice) if file.per_choice else []
-                if not short_options and len(examples) >= (file.n or 0):
+                scarce_options = self._options_with_too_few(examples, file.per_choice) if file.per_choice else []
+                if not scarce_options and len(examples) >= (file.n or 0):
                     break
         if ambiguity:
             raise ambiguity
@@ -221,7 +229,7 @@ class ExampleReader:
             problems = (row["problem"] for row in rows if row["problem"])
             cause = next(problems, "no row has a gold value that can be used")
             raise Refusal(f"{self._where}: {file.path} gives none: {cause}")
-        self._warn_of_shortfall(file, gold_rows, len(examples), short_options)
+        self._warn_of_shortfall(file, gold_rows, len(examples), scarce_options)
         return examples
 
     def _open(self, file: ExampleFile) -> Iterator[Fields]:
@@ -241,11 +249,12 @@ class ExampleReader:
     def _refuse_doubtful_numbers(self, gold_rows: Labelled) -> None:
         """Refuse gold values that were read as the options' positions, if some of them fit no position.
 
-        With -1, 0 and 1, say, the 0 and the 1 would each teach the wrong option.
+        For example, if the values are -1, 0 and 1, then reading 0 and 1 as positions would teach the wrong options.
         """
         if self._gold_as or self._reading.earlier_rules:
             return
         question = gold_rows.question
+        # `unreadable` counts the gold values that name no option, apart from placeholders like "n/a".
         if question.unreadable and question.read_as in ("index", "number"):
             raise Refusal(
                 f"{self._where}: gold values like '{question.unmatched_examples[0]}' name no option, so the others "
@@ -254,15 +263,15 @@ class ExampleReader:
             )
 
     def _warn_of_shortfall(
-        self, file: ExampleFile, gold_rows: Labelled, num_examples: int, short_options: list[str]
+        self, file: ExampleFile, gold_rows: Labelled, num_examples: int, scarce_options: list[str]
     ) -> None:
         num_unusable = gold_rows.question.unmatched + gold_rows.question.errors
         if num_unusable:
             self._warn(
                 f"{self._where}: {num_unusable:,} rows are passed over, as they are bad or their gold names no option"
             )
-        if short_options:
-            listed = ", ".join(short_options)[:_MAX_LISTED_CHARACTERS]
+        if scarce_options:
+            listed = ", ".join(scarce_options)[:_MAX_LISTED_CHARACTERS]
             self._warn(f"{self._where}: {file.path} has fewer than {file.per_choice} of {listed}")
         elif num_examples < (file.n or 0):
             self._warn(f"{self._where}: {file.path} has fewer than {file.n} rows")
@@ -271,7 +280,8 @@ class ExampleReader:
 def _rows_of(manifest: Manifest) -> Iterator[Fields]:
     """Yield a row for each request of a file of examples.
 
-    A column `_gold` is the answer, whatever the task's `gold` says. `batchrun tune` writes its examples so.
+    A column named `_gold` overrides the task's `gold` expression, and sets `has_own_gold`. `batchrun tune` writes its
+    examples with that column. `problem` holds the error message of a row that could not be parsed.
     """
     for source, line, position, record in manifest.records():
         for request in manifest.parser.parse(source, line, position, record).requests:
@@ -285,4 +295,4 @@ def _rows_of(manifest: Manifest) -> Iterator[Fields]:
 
 
 def _ignore(warning: str) -> None:
-    """Drop a warning about the rows of examples."""
+    """Discard a warning from the parser, since those are not shown for examples."""

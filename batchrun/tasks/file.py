@@ -1,8 +1,11 @@
-"""Reads a task file into a checked `Task`, whichever way it was written, and gives the content to write one.
+"""Reads a YAML, TOML or JSON task file into a validated `Task`, and converts a `Task` back into a file's content.
 
-The keys are the fields of `Task` and `Question`, and the names of settings. They are checked here, and not by msgspec,
-so that a message can name the nearest key or say where a key belongs. Throughout, `where` is how a message names the
-task or the question, and `written` is a value as `syntax` read it from the file.
+The valid keys are the fields of `Task` and `Question`, and the names of settings. They are checked here rather than by
+msgspec, so that an error message can suggest the nearest key or say where a key belongs.
+
+Throughout, `where` names the task or the question in error messages, and `written` is a raw value from the file. An
+unquoted value arrives as a `Bare` string (see `syntax.py`), so that `no` or `007` keeps its spelling. `as_text` then
+makes it a plain string, and `as_typed` makes it a number, a boolean or None if it looks like one.
 """
 
 import os
@@ -20,10 +23,11 @@ from batchrun.tasks.settings import absolute_path, may_take_path, setting_value
 from batchrun.tasks.syntax import Bare, as_text, as_typed, read_file
 from batchrun.tasks.task import QUESTION_KEYS, TASK_KEYS, ExampleFile, Question, Task, place_of
 
+# A question has exactly one of these keys.
 _INPUT_KEYS = ("question", "prompt", "messages")
 _DOCUMENT_KEYS = ("document", "document_path", "images")
 _FLAGS_NOT_IN_A_TASK = ("task", "questions", "document_field", "id_field")
-# A setting goes by its name, or by its flag's where that differs.
+# A setting's key may be its name or its command-line flag, where the two differ.
 _SETTINGS_BY_FLAG = {option.flag.removeprefix("--").replace("-", "_"): option for option in OPTIONS.values()}
 _JOB_SETTINGS = _SETTINGS_BY_FLAG | OPTIONS
 _QUESTION_SETTINGS = [
@@ -31,7 +35,7 @@ _QUESTION_SETTINGS = [
 ]
 _KEYS_OF_A_TASK = {*TASK_KEYS, *QUESTION_KEYS, *_JOB_SETTINGS}.difference(_FLAGS_NOT_IN_A_TASK) | {"questions"}
 _KEYS_OF_A_QUESTION = {*QUESTION_KEYS, *_QUESTION_SETTINGS}
-_USUAL_MISNOMERS = {"options": "choices"}
+_COMMONLY_MISTAKEN_KEYS = {"options": "choices"}  # This maps a common mistake to the key to suggest.
 _ONE_WORD = re.compile(r"[\w.-]+", re.ASCII)
 
 
@@ -41,7 +45,7 @@ def read_task(path: Path) -> Task:
 
 
 def checked_task(content: Any, where: str, folder: Path) -> Task:
-    """Return the task that a file in this folder has, or raise a Refusal that calls it `where`."""
+    """Validate a file's parsed content and return its task, or raise Refusal. Paths are relative to `folder`."""
     if not isinstance(content, Mapping):
         raise Refusal(
             f"{where} must hold keys and values, like 'document:' and 'questions:'; `batchrun init` writes one"
@@ -53,10 +57,10 @@ def checked_task(content: Any, where: str, folder: Path) -> Task:
         first_key = next(iter(top_level_question))
         raise Refusal(f"{where}: '{first_key}' belongs under one of the questions; indent it there")
 
-    row_keys = {key: _row_value(key, keys.pop(key), where) for key in TASK_KEYS if key in keys}
-    folder = folder / row_keys.pop("folder", "")
+    task_fields = {key: _task_key_value(key, keys.pop(key), where) for key in TASK_KEYS if key in keys}
+    folder = folder / task_fields.pop("folder", "")
     settings = {}
-    for key, written in keys.items():
+    for key, written in keys.items():  # All other keys have been popped, so only settings are left.
         option = _JOB_SETTINGS[key]
         settings[option.name] = setting_value(option, written, folder)
 
@@ -66,14 +70,18 @@ def checked_task(content: Any, where: str, folder: Path) -> Task:
         question_id: _checked_question(written, place_of(where, question_id), folder)
         for question_id, written in by_id.items()
     }
-    task = Task(**row_keys, folder=str(folder), settings=settings, questions=questions)
+    task = Task(**task_fields, folder=str(folder), settings=settings, questions=questions)
     _refuse_unseen_document(task, where)
     return task
 
 
 def content_for_folder(task: Task, folder: Path) -> Fields:
-    """Return the task as a file in that folder would have it. What lies outside it keeps its whole path."""
-    base = Path(task.folder) if task.reads_files else folder  # Nothing else needs the task's own `folder`.
+    """Return the content of a task file that is to be saved in `folder`.
+
+    Paths inside the task's base folder become relative to it, and all other paths stay absolute.
+    """
+    # The task keeps its original base folder only if its rows name documents or images, which may be looked up there.
+    base = Path(task.folder) if task.reads_files else folder
     portable = task.replace(
         folder=os.path.relpath(base, folder),
         settings=_with_relative_settings(task.settings, base),
@@ -117,7 +125,7 @@ def _relative_path(value: Any, base: Path) -> Any:
 
 
 def _known_keys(content: Mapping[Any, Any], known: Collection[str], where: str) -> Fields:
-    """Return the values that are not null, by the usual spelling of their keys. Refuse a key that is not known."""
+    """Normalise the keys to lower case with underscores, and drop null values. Refuse unknown and duplicate keys."""
     keys: Fields = {}
     for written, value in content.items():
         key = str(written).strip().lower().replace("-", "_")
@@ -134,12 +142,12 @@ def _known_keys(content: Mapping[Any, Any], known: Collection[str], where: str) 
 def _remedy_for_unknown_key(key: str, known: Collection[str]) -> str:
     if key in OPTIONS and key not in _FLAGS_NOT_IN_A_TASK:
         return "it holds for the whole job, so move it to the top"
-    (nearest,) = get_close_matches(_USUAL_MISNOMERS.get(key, key), sorted(known), n=1, cutoff=0)
+    (nearest,) = get_close_matches(_COMMONLY_MISTAKEN_KEYS.get(key, key), sorted(known), n=1, cutoff=0)
     return f"did you mean '{nearest}'?"
 
 
-def _row_value(key: str, written: Any, where: str) -> Any:
-    """Return the value of a key that is about a whole row, such as `id` or `document`."""
+def _task_key_value(key: str, written: Any, where: str) -> Any:
+    """Return the value of a top-level key that is neither a setting nor part of a question, such as `document`."""
     if key == "unused":
         columns = written if isinstance(written, list | tuple) else [written]
         return as_text(columns)
@@ -164,7 +172,8 @@ def _questions_by_id(questions: Any, where: str) -> Fields:
     if not isinstance(questions, Mapping) or not questions:
         raise Refusal(f"{where} asks nothing; add 'questions', each under a name of its own")
     for name, value in questions.items():
-        # `type: ordered` is a key that lacks its indentation, but `type: What type is it?` is a question.
+        # Directly under `questions`, `type: ordered` is a question's key that was not indented far enough, whereas
+        # `type: What type is it?` is a real question whose id is "type".
         is_key = name in _KEYS_OF_A_QUESTION and name not in _INPUT_KEYS
         if is_key and not isinstance(value, Mapping) and _ONE_WORD.fullmatch(str(value)):
             raise Refusal(f"{where}: '{name}: {value}' would be asked as a question; indent it under a question's name")
@@ -183,7 +192,7 @@ def _listed_questions_by_id(items: list[Any], where: str) -> Fields:
 
 
 def _checked_question(written: Any, where: str, folder: Path) -> Question:
-    """Return the question for its keys and values, or for its bare text."""
+    """Validate and return a question, which was written either as a mapping of keys or as just its text."""
     content = written if isinstance(written, Mapping) else {"question": written}
     keys = _known_keys(content, _KEYS_OF_A_QUESTION, where)
     _refuse_conflicting_keys(keys, where)
@@ -212,7 +221,7 @@ def _refuse_conflicting_keys(keys: Fields, where: str) -> None:
 
 
 def _question_value(key: str, written: Any, where: str, folder: Path) -> Any:
-    """Return the value of the `Question` field of that name."""
+    """Validate and convert a raw value for the `Question` field named `key`."""
     if key == "examples":
         return _examples(written, where, folder)
     if key == "choices":
@@ -229,7 +238,7 @@ def _question_value(key: str, written: Any, where: str, folder: Path) -> Any:
 
 
 def _choices(written: Any, where: str) -> list[Any] | Fields:
-    """Return the list of options, or each option's description, which may be None."""
+    """Return the options, either as a list or as a dict that maps each option to its description or None."""
     if isinstance(written, list | tuple):
         return as_text(written)
     if not isinstance(written, dict):
@@ -241,7 +250,7 @@ def _choices(written: Any, where: str) -> list[Any] | Fields:
 
 
 def _examples(written: Any, where: str, folder: Path) -> list[Fields] | ExampleFile:
-    """Return the rows that are listed, or the file that has them and how many to take."""
+    """Return the few-shot examples: either rows that are listed inline, or a file and how many rows to take from it."""
     is_list = isinstance(written, list | tuple) and len(written) > 0
     if is_list and all(isinstance(row, Mapping) for row in written):
         return as_text([dict(row) for row in written])
@@ -261,7 +270,8 @@ def _text(written: Any, key: str, where: str) -> str:
     """Return the value of a key that takes a text, a template or an expression."""
     is_list_of_texts = isinstance(written, list) and all(isinstance(item, str) for item in written)
     if is_list_of_texts and key in ("choices_from", "images"):
-        return f"[{', '.join(written)}]"  # Without quotes, YAML takes the expression for a list.
+        # YAML parses the unquoted Jinja expression [a, b] as a list, so turn it back into the expression.
+        return f"[{', '.join(written)}]"
     if isinstance(written, list | dict):
         raise Refusal(f"{where}: '{key}' must be text; put quotes around it")
     return as_text(written)

@@ -1,7 +1,8 @@
-"""The Jinja filters and tests of a task's templates. `sandbox` installs them.
+"""The Jinja filters and tests of a task's templates. `sandbox.py` installs them.
 
-Most replace Jinja's own of the same name, so that a cell counts as the number, date or list that its text spells. Those
-whose Jinja names start with an underscore are not for users: `rewrite` puts them in place of operators and loops.
+Most replace Jinja's built-ins of the same name, so that a table cell such as "12" or "[1, 2]" is treated as the number,
+date or list that it represents. Filters registered under a name with a leading underscore are internal: `rewrite.py`
+inserts calls to them in place of operators, conditions and loops. NULL is the value of an empty cell.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,12 +20,12 @@ from batchrun.tasks import arithmetic, comparisons, limits
 from batchrun.tasks.cells import CellError, is_gap_mark, readings_of
 from batchrun.tasks.null import NULL, is_blank
 
-# The keys under which Jinja's context holds the file's Notation and the row's Budget. Since they have a space, no
-# template can name them.
+# Jinja's context holds the file's `Notation` (how it writes numbers) and the row's `Budget` (its resource usage) under
+# these keys. They contain a space, so that no template can refer to them as variables.
 NOTATION = "the notation"
 BUDGET = "the budget"
 
-# Each comparison, with the names of the Jinja tests that stand for it.
+# This maps each comparison, as Jinja's parser names it, to the Jinja tests that perform it.
 _COMPARING_TESTS = {
     "eq": ("==", "eq", "equalto"),
     "ne": ("!=", "ne"),
@@ -54,20 +55,21 @@ def install(environment: Environment) -> None:
         "float": _float,
         "sum": _sum,
         "sort": _sort,
-        "min": partial(_extreme, "min"),
-        "max": partial(_extreme, "max"),
+        "min": partial(_min_or_max, "min"),
+        "max": partial(_min_or_max, "max"),
     }
-    filters |= {name: partial(_of_number, function) for name, function in _NUMBER_FILTERS.items()}
-    filters |= {name: partial(_of_list, name) for name in _LIST_FILTERS}
+    filters |= {name: partial(_apply_to_number, function) for name, function in _NUMBER_FILTERS.items()}
+    filters |= {name: partial(_apply_to_list, name) for name in _LIST_FILTERS}
     filters |= {name: partial(_with_bounded_width, name) for name in ("center", "indent", "batch", "slice")}
     tests: dict[str, Callable[..., Any]] = {
         "number": _is_number,
         "true": partial(_is_truth_value, True),
         "false": partial(_is_truth_value, False),
     }
-    tests |= {name: partial(_of_number, function) for name, function in _NUMBER_TESTS.items()}
+    tests |= {name: partial(_apply_to_number, function) for name, function in _NUMBER_TESTS.items()}
     for comparison, names in _COMPARING_TESTS.items():
         tests |= {name: partial(_test_comparison, comparison) for name in names}
+    # `pass_context` makes Jinja pass its context first. It follows any argument that `partial` has bound above.
     environment.filters |= {name: pass_context(function) for name, function in filters.items()}
     environment.tests |= {name: pass_context(function) for name, function in tests.items()}
 
@@ -76,8 +78,8 @@ def _notation(context: Context) -> Notation:
     return context.parent[NOTATION]
 
 
-def _jinjas_own(context: Context, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call Jinja's own filter of this name. Some are marked to take a context or the environment before the value."""
+def _call_builtin(context: Context, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call Jinja's built-in filter of this name. Some of them expect a context or the environment before the value."""
     function = FILTERS[name]
     requested = getattr(function, "jinja_pass_arg", None)
     if requested is None:
@@ -91,11 +93,12 @@ def _compare(context: Context, left: Any, name: str, right: Any, has_literal: bo
 
 
 def _test_comparison(name: str, context: Context, value: Any, other: Any) -> bool:
+    # Whether `other` is a literal is not known here, so assume that it is, as in select("eq", "a").
     return comparisons.compare(name, value, other, has_literal=True, notation=_notation(context))
 
 
 def _is_truth_value(wanted: bool, context: Context, value: Any) -> bool:
-    """Run the test `is true` or `is false`, which a cell passes if it spells that value."""
+    """Implement the tests `is true` and `is false`. A string like "true" or "yes" counts as the boolean it names."""
     if isinstance(value, str):
         return _test_comparison("eq", context, value, wanted)
     return value is wanted
@@ -114,46 +117,47 @@ def _is_number(context: Context, value: Any) -> bool:
 
 
 def _loop(context: Context, items: Any, depth: int) -> Iterable[Any]:
-    """Return what a for loop goes through, having counted its turns against the budget."""
+    """Return the items of a `for` loop, after charging its iterations to the budget. `depth` is its nesting level."""
     budget = context.parent[BUDGET]
     return budget.enter_loop(comparisons.as_list(items), depth)
 
 
 def _counted(context: Context, value: Any) -> Any:
-    """Return the value, having counted its characters against the budget."""
+    """Charge a string's length to the budget, and return the value unchanged."""
     budget = context.parent[BUDGET]
     return budget.count_text(value)
 
 
-def _of_number(function: Callable[..., Any], context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """Apply one of Jinja's filters or tests to the number that a cell spells. An empty cell stays empty."""
+def _apply_to_number(function: Callable[..., Any], context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Parse a cell as a number, and apply a built-in filter or test to it. An empty cell stays empty."""
     if is_blank(value):
         return NULL
     return function(arithmetic.as_number(value, _notation(context)), *args, **kwargs)
 
 
-def _of_list(name: str, context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """Apply one of Jinja's filters to the list that a cell spells."""
-    return _jinjas_own(context, name, comparisons.as_list(value), *args, **kwargs)
+def _apply_to_list(name: str, context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Apply a built-in filter to a cell, which is first parsed as a list if it holds one."""
+    return _call_builtin(context, name, comparisons.as_list(value), *args, **kwargs)
 
 
 def _with_bounded_width(name: str, context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """Apply one of Jinja's filters that pad to a width, unless that is over the limit."""
+    """Apply a built-in filter that takes a width or a count, after checking that against the size limit."""
     for argument in (*args, *kwargs.values()):
         if isinstance(argument, int):
             limits.check_size(argument)
-    return _jinjas_own(context, name, value, *args, **kwargs)
+    return _call_builtin(context, name, value, *args, **kwargs)
 
 
 def _number(context: Context, value: Any, decimal_mark: str | None = None) -> Any:
-    """Return the number that a cell spells with this decimal mark. An empty cell stays empty."""
+    """Parse a cell as a number, with the given decimal mark if there is one. An empty cell stays empty."""
     if decimal_mark not in (None, ".", ","):
         raise ValueError('the decimal mark must be "." or ","')
     if decimal_mark is None or not isinstance(value, str) or is_blank(value):
         return arithmetic.as_number(value, _notation(context))
-    # This notation always gives both readings: the first with a decimal point, and the second with a decimal comma.
+    # Whatever the file's notation, SEMICOLONS gives both values: `first` with a decimal point, `second` with a comma.
     readings = readings_of(value, Notation.SEMICOLONS)
     if readings is None or not readings.is_number or "%" in value:
+        # The decimal mark does not apply to a non-number or a percentage, so leave those to `as_number` and its errors.
         return arithmetic.as_number(value, Notation.SEMICOLONS)
     number = readings.first if decimal_mark == "." else readings.second
     if number is None:
@@ -162,7 +166,7 @@ def _number(context: Context, value: Any, decimal_mark: str | None = None) -> An
 
 
 def _date(context: Context, value: Any, form: str) -> Any:
-    """Return the date that a cell spells in the strptime format `form`. An empty cell stays empty."""
+    """Parse a cell as a date in the strptime format `form`. An empty cell stays empty."""
     if is_blank(value):
         return NULL
     if isinstance(value, date):
@@ -182,14 +186,14 @@ def _float(context: Context, value: Any, default: Any = _NO_DEFAULT) -> Any:
 def _int(context: Context, value: Any, default: Any = _NO_DEFAULT, base: int = 10) -> Any:
     if base != 10:
         fallback = 0 if default is _NO_DEFAULT else default
-        return _jinjas_own(context, "int", value, fallback, base)
+        return _call_builtin(context, "int", value, fallback, base)
     return _converted(int, value, default, _notation(context))
 
 
 def _converted(kind: type, value: Any, default: Any, notation: Notation) -> Any:
     """Convert a cell to `kind`, which is int or float.
 
-    Jinja would silently give 0 for a cell that is no number. Here that is an error, unless there is a default.
+    Jinja would silently give 0 for a cell that is not a number. Here that is an error, unless there is a default.
     """
     if isinstance(value, Undefined) and value is not NULL:
         return kind(value)  # This raises Jinja's error for a missing column.
@@ -203,12 +207,12 @@ def _converted(kind: type, value: Any, default: Any, notation: Notation) -> Any:
 
 
 def _getter(context: Context, attribute: str | int | None) -> Callable[[Any], Any]:
-    """Return the function that gives an item's attribute, or without one the item itself."""
+    """Return a function that gets an item's attribute, or the item itself if `attribute` is None."""
     return make_attrgetter(context.environment, attribute)
 
 
 def _sum(context: Context, items: Any, attribute: str | int | None = None, start: Any = 0) -> Any:
-    """Add the cells. As in a spreadsheet, empty ones are passed over."""
+    """Add up the cells. As in a spreadsheet, empty cells are skipped."""
     total = start
     for value in map(_getter(context, attribute), comparisons.as_list(items)):
         if not is_blank(value):
@@ -221,20 +225,20 @@ def _sum(context: Context, items: Any, attribute: str | int | None = None, start
 def _sort(
     context: Context, items: Any, reverse: bool = False, case_sensitive: bool = False, attribute: Any = None
 ) -> list[Any]:
-    """Sort by value if all the cells have one, and else as Jinja does. Empty cells come last."""
+    """Sort by parsed value if all cells are numbers or dates, and otherwise as Jinja does. Empty cells come last."""
     items = list(comparisons.as_list(items))
-    if "," in str(attribute):  # Several attributes.
-        return _jinjas_own(context, "sort", items, reverse, case_sensitive, attribute)
+    if "," in str(attribute):  # Sorting by several attributes, like "age,name", is left to Jinja.
+        return _call_builtin(context, "sort", items, reverse, case_sensitive, attribute)
     get = _getter(context, attribute)
     filled = [item for item in items if not is_blank(get(item))]
     blanks = [item for item in items if is_blank(get(item))]
     key = _key_by_value(context, filled, get)
     if key is None:
-        return _jinjas_own(context, "sort", filled, reverse, case_sensitive, attribute) + blanks
+        return _call_builtin(context, "sort", filled, reverse, case_sensitive, attribute) + blanks
     return sorted(filled, key=key, reverse=reverse) + blanks
 
 
-def _extreme(name: str, context: Context, items: Any, case_sensitive: bool = False, attribute: Any = None) -> Any:
+def _min_or_max(name: str, context: Context, items: Any, case_sensitive: bool = False, attribute: Any = None) -> Any:
     """Return the least or the greatest of the cells that are not empty."""
     get = _getter(context, attribute)
     filled = [item for item in comparisons.as_list(items) if not is_blank(get(item))]
@@ -242,12 +246,15 @@ def _extreme(name: str, context: Context, items: Any, case_sensitive: bool = Fal
         return NULL
     key = _key_by_value(context, filled, get)
     if key is None:
-        return _jinjas_own(context, name, filled, case_sensitive, attribute)
+        return _call_builtin(context, name, filled, case_sensitive, attribute)
     return min(filled, key=key) if name == "min" else max(filled, key=key)
 
 
 def _key_by_value(context: Context, items: list[Any], get: Callable[[Any], Any]) -> Callable[[Any], Any] | None:
-    """Return a sort key, or None if these are ordinary texts. Comparing a number with NaN raises CellError."""
+    """Return a sort key that compares the items' parsed values, or None if some cell is an ordinary string.
+
+    Placeholders like "NaN" are ignored in that decision. Comparing one with a number then raises CellError.
+    """
     notation = _notation(context)
     cells = [cell for cell in map(get, items) if not is_gap_mark(cell)]
     if not cells or not all(readings_of(cell, notation) for cell in cells):

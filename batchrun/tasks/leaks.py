@@ -1,6 +1,6 @@
 """Finds a gold value (a row's right answer) that a template shows to the model, which would make accuracy meaningless.
 
-`questions` calls it before the run. It looks only at Jinja's syntax trees, and at no row.
+`questions.py` calls it before the run. The check is static: it inspects Jinja's syntax trees, and never reads a row.
 """
 
 from collections.abc import Iterator
@@ -10,9 +10,11 @@ from jinja2 import nodes
 
 from batchrun.manifests.record import folded
 
-CellPath = tuple[Any, ...]  # A column's folded name, and the keys that lead into its value. Empty for the whole row.
+# A path is a column's lower-case name followed by any nested keys, so post.label is ("post", "label"). The empty path
+# stands for the whole row.
+CellPath = tuple[Any, ...]
 
-# What these give still tells the value.
+# The output of these filters and methods still reveals their input, as in label|upper.
 _TEXT_FILTERS = ("trim", "lower", "upper", "title", "capitalize", "truncate")
 _CONVERTING_FILTERS = ("string", "int", "float", "number", "round", "default", "d", "tojson")
 _LIST_FILTERS = ("join", "list", "first", "last", "sort")
@@ -23,12 +25,12 @@ _REVEALING_METHODS = ("strip", "lower", "upper", "title", "capitalize", "items",
 def leaked_column(gold: nodes.Template, template: nodes.Template) -> str | None:
     """Return the column that `gold` takes its value from, if the template shows that value.
 
-    A gold value that is computed, like `a + b`, is not given away by its inputs.
+    A computed gold value, like `a + b`, does not count as leaked when the template shows `a` and `b`.
     """
     assignment: Any = gold.body[0]  # An expression is compiled as {% set result = ... %}.
     for source in _sources(assignment.node):
         for shown in _shown(template):
-            # One lies within the other, as post.label does in post.
+            # It is a leak if either path is a prefix of the other. For example, printing post reveals post.label.
             depth = min(len(source), len(shown))
             if source and source[:depth] == shown[:depth]:
                 return str(source[0])
@@ -38,7 +40,7 @@ def leaked_column(gold: nodes.Template, template: nodes.Template) -> str | None:
 def _sources(node: Any) -> Iterator[CellPath]:
     """Yield the cells that a gold expression reads its value from."""
     match node:
-        # The last part of a worked answer, like answer.split("####")[-1].
+        # This takes part of a cell, like the result of a worked solution in answer.split("####")[-1].
         case nodes.Getitem(node=nodes.Call(node=nodes.Getattr(node=whole, attr="split" | "rsplit"))):
             yield from _revealed(whole)
         case nodes.Filter(node=inner, name=name) if name in _REVEALING_FILTERS:
@@ -50,10 +52,10 @@ def _sources(node: Any) -> Iterator[CellPath]:
 
 
 def _shown(template: nodes.Template) -> Iterator[CellPath]:
-    """Yield the cells whose values the template prints, or lets the model tell from what it prints."""
+    """Yield the cells whose values the template prints, or that the model could infer from what it prints."""
     for output in template.find_all(nodes.Output):
-        for piece in output.nodes:
-            yield from _revealed(piece)
+        for printed in output.nodes:
+            yield from _revealed(printed)
     for loop in template.find_all(nodes.For):
         yield from _revealed(loop.iter)
     for assignment in template.find_all(nodes.Assign):
@@ -64,9 +66,10 @@ def _shown(template: nodes.Template) -> Iterator[CellPath]:
 
 
 def _revealed(node: Any, is_gold: bool = False) -> Iterator[CellPath]:
-    """Yield the cells whose values can be told from that of the expression.
+    """Yield the cells whose values can be inferred from the value of the expression `node`.
 
-    `is_gold` says that it is the gold expression, in which a sum or a joined text does not count as any one cell.
+    Printing `a + b` or `a ~ b` reveals both cells. But in the gold expression, which `is_gold` marks, those operators
+    compute a new value, so neither cell counts as its source.
     """
     path = _path(node)
     if path is not None:
@@ -80,7 +83,7 @@ def _revealed(node: Any, is_gold: bool = False) -> Iterator[CellPath]:
             parts = [inner]
         case nodes.Getitem(arg=key) if not isinstance(key, nodes.Slice):  # Like names[label].
             parts = [key]
-        # Like label == "spam". A comparison with "" only tells whether there is a value.
+        # Like label == "spam". A comparison with "" is harmless, since it only reveals whether the cell is empty.
         case nodes.Compare(ops=[nodes.Operand(op="eq" | "ne", expr=nodes.Const(value=value))]) if value != "":
             parts = [node.expr]
         case nodes.CondExpr():  # Like a if test else b.
@@ -102,7 +105,7 @@ def _revealed(node: Any, is_gold: bool = False) -> Iterator[CellPath]:
 
 
 def _path(node: Any) -> CellPath | None:
-    """Return where in the row a plain reference like post.label points, and None for any other expression."""
+    """Return the path of a plain reference like post.label, or None for any other expression."""
     match node:
         case nodes.Name(name=name):
             return () if name == "row" else (folded(name),)
@@ -110,6 +113,7 @@ def _path(node: Any) -> CellPath | None:
             parent = _path(node.node)
             if parent is None:
                 return None
+            # An empty parent is `row` itself, so the key is a column name. Those are compared in lower case.
             return (*parent, key) if parent else (folded(key),)
         case nodes.Call(node=nodes.Getattr(node=owner, attr="get"), args=[key, *_]):  # post.get(key) is post[key].
             return _path(nodes.Getitem(owner, key, "load"))

@@ -1,11 +1,15 @@
-"""Puts drafts under the running generations, and verifies each one's tree once the step has run.
+"""Speculative decoding: proposes draft tokens for the running generations, and verifies them after the forward pass.
 
-A draft is a small tree of tokens that may come next (`draft.py`). A branch is one generation of a query, and its path
-is its sequence in the scheduler (`answers/tasks.py`).
+Terms used in this file:
+- A "draft" is a small tree of tokens that may come next (`draft.py`). The drafter fills it, and the pacer decides
+  whether drafting is worth its time and how large a draft may be (`pacing.py`).
+- A "branch" is one generation of a query, and `branch.path` is its sequence in the scheduler (`answers/tasks.py`).
+- A "step" is one forward pass, and a "row" is the hidden state or the logits of one token in it.
+- A "batch slot" is a running sequence's index in the batch. Any other "slot" holds one token in the KV cache.
 
-Verifying is a walk down the tree. At each node the token is drawn just as it would be without a draft, from that node's
-logits and with the request's own random numbers, and the walk goes on only if a child holds that token. So a child is
-accepted with exactly its probability, and stops, penalties and constraints need no rule of their own.
+Verification walks down the tree. At each node a token is sampled just as it would be without a draft, from that node's
+logits and with the request's own random numbers. The walk continues only if a child holds that token. So the output
+distribution is unchanged, and stop conditions, penalties and constraints need no special handling.
 """
 
 import json
@@ -32,7 +36,7 @@ _NO_ROW = -1
 
 
 class _Trace:
-    """The file of --speculation-trace, which gets a line of JSON for each verified draft."""
+    """Writes the --speculation-trace file, which has one line of JSON for each verified draft."""
 
     def __init__(self, path: Path) -> None:
         self._lines: list[str] = []
@@ -43,7 +47,7 @@ class _Trace:
             raise Refusal(f"cannot write --speculation-trace {path}: {error.strerror}") from error
 
     def add(self, branch: Branch, draft: Draft, correction: int | None) -> None:
-        """Add a draft's line. `correction` is the token that was drawn in place of a draft token, if any was."""
+        """Buffer a draft's line. `correction` is the sampled token that matched no draft token, if there was one."""
         request_id, question_id = branch.task.key
         record = {
             "drafts": [node.token for node in draft.nodes],
@@ -64,7 +68,10 @@ class _Trace:
 
 
 class Speculator(Speculation):
-    """In each step the engine calls `begin_step`, `add_branches`, `rows_to_verify`, `verify` and `end_step`."""
+    """Implements the engine's speculation hooks.
+
+    In each step the engine calls `begin_step`, `add_branches`, `rows_to_verify`, `verify` and `end_step`, in order.
+    """
 
     def __init__(self, name: str, drafter: Drafter, pacer: Pacer, trace: Path | None) -> None:
         self.name = name
@@ -76,18 +83,19 @@ class Speculator(Speculation):
         self._is_drafting = False
         self._drafts: dict[Branch, Draft] = {}
         self._first_node_rows: dict[Branch, int] = {}  # Where each draft's nodes start among the logits.
-        # The copies that make accepted tokens contiguous in the KV cache, and that keep the last one's recurrent state.
+        # Pending copies within the KV cache, which make the accepted tokens contiguous.
         self._slot_moves: Moves = []
+        # Pending copies for recurrent layers, which make the last accepted token's state the sequence's own.
         self._state_moves: Moves = []
         # [rows, hidden]: the hidden states that the newest tokens were drawn from.
         self._hidden_states: Tensor | None = None
 
-        # What the pacer is told of the current step.
+        # Measurements of the current step, which `end_step` reports to the pacer.
         self._batch_size = 0
-        self._num_decoding_rows = 0  # With those of draft tokens.
+        self._num_decoding_rows = 0  # This includes the rows of draft tokens.
         self._num_new_tokens = 0
         self._start_time = 0.0
-        self._drafted_time = 0.0
+        self._drafting_end_time = 0.0
 
     def start(self, branches: Branches, cache: KVCache) -> None:
         self._branches = branches
@@ -98,15 +106,16 @@ class Speculator(Speculation):
 
     def begin_step(self) -> bool:
         """Return whether this step has drafts, in which case it needs every generation's newest token on the host."""
+        # A batch slot "is due" if its newest token is waiting for a decoding step.
         self._batch_size = int(self._branches.scheduler.batch_slots.is_due.sum())
         self._num_decoding_rows = self._batch_size
         self._num_new_tokens = self._batch_size
         self._slot_moves = []
         self._is_drafting = self.pacer.wants_drafts(self._batch_size)
         self._start_time = time.perf_counter()
-        self._drafted_time = self._start_time
+        self._drafting_end_time = self._start_time
         if not self._is_drafting:
-            self.drafter.fill({})  # This tells the drafter that it is resting.
+            self.drafter.fill({})  # An empty dict tells the drafter that speculation is paused.
         return self._is_drafting
 
     def add_branches(self) -> None:
@@ -118,6 +127,7 @@ class Speculator(Speculation):
         self.drafter.fill(self._drafts)
 
         self._num_decoding_rows = int(scheduler.batch_slots.is_due.sum())
+        # The scheduler's token ids have this bit set if they are computed with an adapter. It is 0 without one.
         adapter_mark = self._branches.adapter_mark
         for branch, draft in self._drafts.items():
             draft.trim()
@@ -125,21 +135,29 @@ class Speculator(Speculation):
                 draft_tokens = [(node.token | adapter_mark, node.parent) for node in draft.nodes]
                 scheduler.set_draft(branch.path, draft_tokens)
                 self._num_decoding_rows += len(draft.nodes)
-        self._drafted_time = time.perf_counter()
+        self._drafting_end_time = time.perf_counter()
 
     def rows_to_verify(self, rows: dict[Branch, int], first: int) -> list[int]:
-        """Given the generations' own rows, return those of their draft tokens, whose logits will start at `first`."""
+        """Return the step's output rows that belong to draft tokens, and so need logits.
+
+        `rows` maps each generation to the row of its newest token, which its draft tokens directly follow. In the
+        logits that are later passed to `verify`, the draft tokens' rows start at index `first`.
+        """
         self._first_node_rows = {}
         node_rows: list[int] = []
-        for branch, own_row in rows.items():
+        for branch, newest_token_row in rows.items():
             num_nodes = len(branch.path.draft_tokens)
             if num_nodes:
                 self._first_node_rows[branch] = first + len(node_rows)
-                node_rows.extend(range(own_row + 1, own_row + 1 + num_nodes))
+                node_rows.extend(range(newest_token_row + 1, newest_token_row + 1 + num_nodes))
         return node_rows
 
     def verify(self, batch_slots: np.ndarray, states: Tensor, logits: Tensor | None, take: Take) -> None:
-        """Walk all drafts a level at a time, once these batch slots have each taken a token of their own."""
+        """Verify all drafts together, one tree level at a time.
+
+        Each of `batch_slots` has already sampled one token from its row of `states`. `take` is a callback that samples
+        the next token for the given batch slots, from one row of logits each.
+        """
         self._hidden_states = states
         self._hidden_state_rows[:] = _NO_ROW
         self._hidden_state_rows[batch_slots] = np.arange(len(batch_slots))
@@ -163,11 +181,12 @@ class Speculator(Speculation):
             self._state_moves.clear()
 
     def end_step(self, step: Step) -> None:
-        """Tell the pacer what the step cost and gave."""
+        """Report the step's duration and its number of new tokens to the pacer, and flush the trace."""
         end_time = time.perf_counter()
-        model_seconds = end_time - self._drafted_time
+        model_seconds = end_time - self._drafting_end_time
         num_rows = len(step.slots)
-        if num_rows > self._num_decoding_rows:
+        includes_prefill = num_rows > self._num_decoding_rows
+        if includes_prefill:
             self.pacer.note_prefill(num_rows, model_seconds)
         elif self._batch_size:
             self.pacer.note_step(self._batch_size, num_rows, model_seconds)
@@ -176,23 +195,24 @@ class Speculator(Speculation):
                     batch=self._batch_size,
                     tokens=self._num_new_tokens,
                     seconds=end_time - self._start_time,
-                    drafter_seconds=self._drafted_time - self._start_time,
+                    drafter_seconds=self._drafting_end_time - self._start_time,
                 )
         if self._trace:
             self._trace.flush()
 
     def _empty_drafts(self) -> dict[Branch, Draft]:
-        """Return a draft for each decoding generation that has reserved slots to spare. A guided one gets none."""
+        """Return an empty draft for each decoding generation that has spare KV cache slots for draft tokens."""
         scheduler = self._branches.scheduler
         decoding = scheduler.batch_slots.sequences[scheduler.batch_slots.is_due]
         drafts = {}
         for sequence in decoding:
             branch = sequence.task
-            if branch.path.companion:
+            if branch.path.companion:  # A generation with classifier-free guidance gets no draft.
                 continue
             room = scheduler.room_for_draft(sequence, num_speculating=len(decoding))
             if not room:
                 continue
+            # Flush the buffered tokens into the generation, so that the drafter sees all of them.
             self._branches.batch.sync(sequence.batch_slot)
             draft = self.pacer.new_draft(self._batch_size, room)
             row = self._hidden_state_rows[sequence.batch_slot]
@@ -231,7 +251,7 @@ class Speculator(Speculation):
         return node
 
     def _end_walk(self, branch: Branch, kept_nodes: list[int], correction: int | None) -> None:
-        """Keep these nodes in the KV cache, and record how the draft has fared."""
+        """Keep only `kept_nodes` in the KV cache, and record how many of the draft's tokens were accepted."""
         draft = self._drafts[branch]
         slot_moves, state_moves = self._branches.scheduler.accept(branch.path, kept_nodes)
         self._slot_moves += slot_moves

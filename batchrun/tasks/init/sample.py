@@ -1,6 +1,7 @@
 """Reads a table's first rows, from which `batchrun init` guesses a task. `sample_of` is the entry point.
 
 Most of the work is to tell whether the first line is a header or data. If it is data, the columns get made-up names.
+A "manifest" is a job's input file, and a `Reading` holds the options for parsing it, such as its encoding.
 """
 
 import keyword
@@ -23,39 +24,41 @@ from batchrun.tasks.init.roles import Columns, classes_among, is_prose, name_of
 from batchrun.tasks.templates import Expression
 
 _SAMPLE_ROWS = 1000
-# A name is a sentence from this length on.
+# A column name counts as a sentence, and so probably as data, if it reaches either of these lengths.
 _SENTENCE_WORDS = 4
 _SENTENCE_CHARACTERS = 40
-_ROWS_PER_LABEL = 4  # In a column of labels, each comes this often on average.
+_ROWS_PER_LABEL = 4  # In a column of labels, each value occurs at least this many times on average.
 _MIN_ROWS_FOR_LABELS = 10
-_SURVEY_QUESTION = re.compile(r"\?|:$|^(Please|Describe|Select|Rate|Tell us)\b")  # A form's header has these.
+# In a survey export, the column names are themselves sentences like these.
+_SURVEY_QUESTION = re.compile(r"\?|:$|^(Please|Describe|Select|Rate|Tell us)\b")
+# These words have a meaning of their own in a template, so a column of such a name must be written as row['loop'].
 _JINJA_WORDS = ("row", "true", "false", "none", "self", "loop")
-_USUAL_NAMES = {"id", "text", "question", "prompt", "document", "sentence", "review", "comment", "body", "title"}
-_USUAL_NAMES |= {"content", "message", "name", "category", "class", "sentiment", *GOLD_FIELDS}
+_COMMON_COLUMN_NAMES = {"id", "text", "question", "prompt", "document", "sentence", "review", "comment", "body"}
+_COMMON_COLUMN_NAMES |= {"title", "content", "message", "name", "category", "class", "sentiment", *GOLD_FIELDS}
 
 
 @dataclass(frozen=True)
 class Table:
     """The table to guess a task for."""
 
-    path: Path  # The first manifest, as the user named it.
+    path: Path  # This is the first input file, as the user named it.
     reading: Reading
-    open: Callable[[Reading], Manifest]
+    open: Callable[[Reading], Manifest]  # This opens the input with the given parsing options.
 
     def with_header(self, header: str) -> "Table":
-        """Return the table read with these names, joined by commas, for its columns. Its first line is then data."""
+        """Return a copy that uses these comma-separated column names, and treats the file's first line as data."""
         return replace(self, reading=replace(self.reading, header=header))
 
 
 @dataclass(frozen=True)
 class Sample:
-    """What the first rows hold, and the table as it is rightly read."""
+    """The first rows of a table, together with the parsing options that were found to suit it."""
 
     table: Table
     manifest: Manifest
     rows: list[Fields]
-    num_unreadable: int
-    is_grid: bool  # Whether it is CSV or a sheet, whose first line was taken for the header.
+    num_unreadable: int  # The number of sampled records that could not be parsed. They are not in `rows`.
+    is_grid: bool  # Whether the file is CSV or a spreadsheet, where the first line normally names the columns.
     is_folder_of_documents: bool
 
     @property
@@ -87,9 +90,10 @@ def sample_of(table: Table) -> Sample:
     if num_columns > 1:
         return _sample_of_tab_separated(table, num_columns)
     if ".txt" in suffixes and not _is_table(table):
-        return _checked(_read(table.with_header("text")))
+        return _checked(_read(table.with_header("text")))  # Each line is one text.
     sample = _read(table)
     if sample.is_grid and sample.rows and _header_votes(sample.rows) < 0:
+        # The first line was parsed as a header but is really data, so turn the column names back into a row.
         first_line = {name: name for name in sample.rows[0]}
         return _sample_without_header(table, [first_line, *sample.rows])
     return _checked(sample)
@@ -97,7 +101,7 @@ def sample_of(table: Table) -> Sample:
 
 def _sample_of_tab_separated(table: Table, num_columns: int) -> Sample:
     """Read all lines as data, under the names 0, 1, 2 and so on, and then judge whether the first is a header."""
-    # With the width given, the reader cannot take a comma in the first text for the delimiter.
+    # Naming the columns fixes their number, so the reader cannot mistake a comma in the first line for the delimiter.
     numbered = table.with_header(",".join(map(str, range(num_columns))))
     lines = _checked(_read(numbered)).rows
     first_line = lines[0]
@@ -122,6 +126,7 @@ def _read(table: Table) -> Sample:
     rows = []
     for record in records:
         if not isinstance(record, RowError):
+            # Leave out the "implied" columns that the reader adds itself, which only a folder of documents has.
             rows.append({name: value for name, value in record.items() if name not in source.implied})
     return Sample(
         table,
@@ -141,7 +146,7 @@ def _checked(sample: Sample) -> Sample:
 
 
 def _num_tab_columns(table: Table) -> int:
-    """Return how many columns the first lines have between tabs, or 1 if they differ in that."""
+    """Return the number of tab-separated columns in the first lines, or 1 if it varies from line to line."""
     path = table.open(table.reading).paths[0]
     if not path.is_file():
         return 1
@@ -151,7 +156,7 @@ def _num_tab_columns(table: Table) -> int:
 
 
 def _is_table(table: Table) -> bool:
-    """Return whether a .txt file has a structure. Otherwise it has one text on each line, commas and all."""
+    """Return whether a .txt file is a table. Otherwise each line is a single text, even if it contains commas."""
     try:
         sample = _read(table)
     except Refusal:
@@ -159,18 +164,19 @@ def _is_table(table: Table) -> bool:
     if not sample.is_grid or not sample.rows:
         return len(sample.rows) > sample.num_unreadable
     names = list(sample.rows[0])
-    if all(folded(name) in _USUAL_NAMES for name in names):
+    if all(folded(name) in _COMMON_COLUMN_NAMES for name in names):
         return True
     if len(names) < 2 or sample.num_unreadable:
         return False
     if _header_votes(sample.rows) > 0 and not any(_is_sentence(name) for name in names):
         return True
-    # Without a header, only a column of labels beside the text shows that the delimiter is not the text's own.
+    # Without a header, the delimiter could just be punctuation. Trust it only if every row fills every column, and one
+    # column looks like labels.
     columns = []
     for name in names:
         columns.append([row.get(name) for row in sample.rows])
     is_full = all(None not in cells for cells in columns)
-    return is_full and any(map(_recur, columns))
+    return is_full and any(map(_repeat_like_labels, columns))
 
 
 def _is_sentence(text: str) -> bool:
@@ -178,8 +184,8 @@ def _is_sentence(text: str) -> bool:
     return is_long or text.endswith((".", "!", "\N{IDEOGRAPHIC FULL STOP}"))
 
 
-def _has_value(text: Any) -> bool:
-    """Return whether the text spells a number, a date, a time or a truth value."""
+def _is_typed_value(text: Any) -> bool:
+    """Return whether the text parses as a number, a date, a time or a boolean."""
     return readings_of(text, Notation.PLAIN) is not None
 
 
@@ -188,7 +194,7 @@ def _has_digit(text: str) -> bool:
 
 
 def _header_votes(rows: list[Fields]) -> int:
-    """Return more than 0 if the columns' names look like a header, and less if they look like one more row."""
+    """Score the first line: positive if it looks like a header, and negative if it looks like a row of data."""
     votes = 0
     for name in rows[0]:
         votes += _header_vote(name, _filled_cells(rows, name))
@@ -200,53 +206,59 @@ def _filled_cells(rows: list[Fields], name: str) -> list[Any]:
 
 
 def _header_vote(name: str, cells: list[Any]) -> int:
-    """Return how strongly one column speaks for a header (up to 4), or against one (down to -3)."""
-    if name in cells:
+    """Score one column's name against its cells, from 4 (surely a header) down to -3 (surely data)."""
+    if name in cells:  # A real header is unlikely to appear again as a value.
         return -3
-    if folded(name) in _USUAL_NAMES:
+    if folded(name) in _COMMON_COLUMN_NAMES:
         return 4
     if not cells:
         return 0
-    if all(map(_has_value, cells)):  # They are numbers or dates.
-        return -1 if _has_value(name) else 3
+    if all(map(_is_typed_value, cells)):  # The cells are numbers or dates, which a header would not be.
+        return -1 if _is_typed_value(name) else 3
     are_prose = is_prose(cells)
-    if not are_prose and all(map(_has_digit, cells)) and not _has_digit(name):  # They are codes.
+    # The cells are identifiers like "A17", and the name is not.
+    if not are_prose and all(map(_has_digit, cells)) and not _has_digit(name):
         return 3
-    if not are_prose and "?" in name and not any("?" in cell for cell in cells):  # They answer a form's question.
+    # The name is a survey question, and the cells are short answers to it.
+    if not are_prose and "?" in name and not any("?" in cell for cell in cells):
         return 2
-    if len(cells) >= _MIN_ROWS_FOR_LABELS and _recur(cells):  # They are labels, and the name is not one of them.
+    # The cells are labels, and the name is not one of them.
+    if len(cells) >= _MIN_ROWS_FOR_LABELS and _repeat_like_labels(cells):
         return 1
-    if are_prose and re.fullmatch(r"[\w.-]{1,30}", name, re.ASCII):  # The name is one short word.
+    # The cells are prose, and the name is a single word of up to 30 characters.
+    if are_prose and re.fullmatch(r"[\w.-]{1,30}", name, re.ASCII):
         return 2
+    # The name is a sentence like the cells below it, and is not a survey question.
     if are_prose and _is_sentence(name) and not _SURVEY_QUESTION.search(name):
         return -2
     return 0
 
 
-def _recur(cells: list[Any]) -> bool:
+def _repeat_like_labels(cells: list[Any]) -> bool:
     """Return whether the cells repeat a few values, as labels do."""
     return len(set(cells)) * _ROWS_PER_LABEL <= len(cells)
 
 
 def _made_up_names(rows: list[Fields]) -> list[str]:
-    """Return names for the columns. The longest is called `text`, and the only one of labels `label`."""
+    """Make up column names: `text` for the longest, `label` if exactly one other holds labels, and else `column_N`."""
     columns = [_filled_cells(rows, name) for name in rows[0]]
     names = [f"column_{number}" for number in range(1, len(columns) + 1)]
     total_lengths = [sum(map(len, cells)) for cells in columns]
     longest = total_lengths.index(max(total_lengths))
     names[longest] = "text"
-    labelled = [index for index, cells in enumerate(columns) if index != longest and classes_among(cells)]
-    if len(labelled) == 1:
-        names[labelled[0]] = "label"
+    label_columns = [index for index, cells in enumerate(columns) if index != longest and classes_among(cells)]
+    if len(label_columns) == 1:
+        names[label_columns[0]] = "label"
     return names
 
 
 def _columns(rows: list[Fields], parent: str = "row") -> Columns:
-    """Return the filled cells by the task's expression for their column. An object's fields are columns too."""
+    """Return each column's non-empty cells, keyed by its Jinja expression. Nested objects are flattened: post.body."""
     columns: Columns = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         expression = _expression_for(parent, name)
         cells = [row[name] for row in rows if row.get(name) not in (None, "")]
+        # An object under one of these names is a single value, such as a set of options, so it is not flattened.
         is_one_value = name_of(expression) in ("choices", "options", "image", *GOLD_FIELDS)
         if cells and not is_one_value and all(type(cell) is dict for cell in cells):
             columns |= _columns(cells, expression)
@@ -256,7 +268,7 @@ def _columns(rows: list[Fields], parent: str = "row") -> Columns:
 
 
 def _expression_for(parent: str, name: str) -> str:
-    """Return how a task names a field of `parent`: like text, post.body or row['Ticket text']."""
+    """Return the Jinja expression for a field of `parent`, such as text, post.body or row['Ticket text']."""
     is_word = str(name).isidentifier() and not keyword.iskeyword(name) and name.lower() not in _JINJA_WORDS
     if is_word:
         return f"{parent}.{name}".removeprefix("row.")

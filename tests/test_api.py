@@ -23,7 +23,8 @@ def test_an_engine_gives_the_rows_that_a_job_stores(job):
     assert summary.computed == 5
     assert summary.errors == 1
     assert summary.output == job.output
-    assert job.run("--max-tokens", 3, status=3)["skipped"] == 5  # The command takes them for its own.
+    # The command line finds those rows already done. Its status 3 means "complete, with error rows".
+    assert job.run("--max-tokens", 3, status=3)["skipped"] == 5
 
     # An engine takes any iterable, and NumPy arrays in place of lists.
     records = [*RECORDS[:-1], {"id": "t", "prompt_token_ids": np.array([5, 6])}]
@@ -106,6 +107,7 @@ def test_the_functions_name_an_argument_of_the_wrong_type():
 
 
 def test_defaults_that_are_spelt_out_leave_rows_done(job, warm_workers):
+    """Giving a setting its default value explicitly is the same as omitting it, so no row is computed again."""
     job.write([{"id": 1, "document": "a lease", "question": "by", "max_tokens": 2}])
     batchrun.run(job.manifest, model=job.model, effort="high", temperature=0, tap_layers=[0], tap_norm="final")
     assert job.status()["done"] == 1
@@ -137,7 +139,7 @@ def test_an_engine_keeps_documents_between_calls(request, model_fixture):
         (row,) = engine.run([record])
         (expected,) = uncached_engine.run([record])
         assert row["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-4)
-        was_reused = row["reused_tokens"] > 200
+        was_reused = row["reused_tokens"] > 200  # A document has 200 words, and so more than 200 tokens.
         was_seen_before = number >= len(documents)
         assert was_reused == was_seen_before
 
@@ -155,6 +157,7 @@ def test_a_prompt_format_can_give_the_question_verbatim(tiny_model, tmp_path):
     assert decision["prompt_tokens"] == generation["prompt_tokens"]
     assert decision["reused_tokens"] + generation["reused_tokens"] == decision["prompt_tokens"] - 1
     assert decision["choice"]
+    # This format does not list the options, so their order cannot be rotated.
     assert rotated["error_code"] == "unsupported"
 
 

@@ -1,4 +1,4 @@
-"""The benchmarks' workloads and plumbing. Nothing here judges a speed.
+"""Tests the benchmarks' workloads and supporting code. No test here checks how fast anything runs.
 
 The "trial" is scripts/gpu-trial, which runs a series of commands, its "stages", on a GPU machine.
 """
@@ -25,6 +25,7 @@ from tests.support.models import prose
 
 @pytest.fixture(scope="module", autouse=True)
 def warm_jobs():
+    """Make the benchmarks fork batchrun from a server that has already done the slow imports."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(measure, "BATCHRUN", [*warm_client("models"), "batchrun"])
         yield
@@ -45,6 +46,7 @@ def warm_jobs():
 def test_a_generated_workload_has_its_size(workload, num_records, num_requests):
     records = generate(workload)
     assert len({record["id"] for record in records}) == num_records
+    # A record makes one request for each of its questions, or one request if it has no list of questions.
     assert sum(len(record.get("questions", [record])) for record in records) == num_requests
 
 
@@ -92,6 +94,7 @@ def test_the_paired_comparison_sees_the_smallest_change(change, differing_field)
     before = {("same", None): DECISION, ("changed", None): DECISION}
     after = {("same", None): DECISION, ("changed", None): DECISION | change}
     agreement = paired.compare_rows(before, after)
+    # Each field after "rows" is the number of rows that agree in that respect.
     expected = {"rows": 2, "answers": 2, "request_hashes": 2, "probabilities": 2} | {differing_field: 1}
     assert agreement._asdict() == expected
     assert not agreement.is_total
@@ -122,7 +125,7 @@ def test_the_comparison_gives_each_engine_the_same_work(job, tmp_path):
 
 @pytest.fixture(scope="module")
 def gpu_rehearsal(tmp_path_factory):
-    """A run of the GPU benchmark on the CPU, in which the manifest of `sampled` is missing."""
+    """Run the GPU benchmark on the CPU with a tiny model. The workload "sampled" fails, as its manifest is missing."""
     folder = tmp_path_factory.mktemp("rehearsal")
     real_manifest = gpu.Bench.manifest
 
@@ -146,9 +149,11 @@ def test_the_gpu_benchmark_goes_on_after_a_failure(gpu_rehearsal):
 @pytest.mark.slow
 def test_the_gpu_benchmark_measures_each_workload(gpu_rehearsal):
     metrics = gpu_rehearsal.metrics
+    # With --tiny, there are 2 contracts of 17 questions each, and 6 prompts that generate 16 tokens on average.
     assert metrics["fanout"]["computed"] == 2 * 17
     assert 0 < metrics["fanout"]["share_of_matrix_rate"] < 1
     assert metrics["greedy"]["generated_tokens"] == 6 * 16
+    # "mixed" gives each prompt a random token limit. "generous" has a high limit, but random stop tokens end it early.
     assert metrics["mixed"]["generated_tokens"] != 6 * 16
     assert 6 < metrics["generous"]["generated_tokens"] < 600
     assert metrics["transformers"]["greedy_output_tokens_per_s"] > 0
@@ -204,7 +209,7 @@ def test_the_trial_logs_every_stage(finished_trial):
 
 
 def test_the_trial_leaves_no_child_of_a_stage_running(finished_trial):
-    child_pids = {result["figures"] for result in finished_trial.results.values()}
+    child_pids = {result["figures"] for result in finished_trial.results.values()}  # STAGE_SCRIPT saves the pid here.
     processes = psutil.process_iter(["status"])
     sleeping_pids = {process.pid for process in processes if process.info["status"] == psutil.STATUS_SLEEPING}
     assert child_pids.isdisjoint(sleeping_pids)
@@ -213,6 +218,7 @@ def test_the_trial_leaves_no_child_of_a_stage_running(finished_trial):
 def test_a_later_trial_starts_no_stage_without_time_and_keeps_the_other_results(finished_trial, tmp_path, monkeypatch):
     shutil.copy(finished_trial.folder / "figures.json", tmp_path)
     monkeypatch.setattr(trial, "STAGES", STAGES)
+    # Six seconds is less than the minimum time that the trial needs to start a stage.
     assert trial.main(["fails", "--out", str(tmp_path), "--minutes", "0.1"]) == 1
     results = json.loads((tmp_path / "figures.json").read_text())
     assert results["fails"]["outcome"] == "not started"
@@ -221,6 +227,7 @@ def test_a_later_trial_starts_no_stage_without_time_and_keeps_the_other_results(
 
 def test_every_dependency_is_on_the_trials_machine_or_is_carried_there():
     available = set()
+    # present.txt lists the packages that the GPU machine has, and carried.txt those that are copied there as wheels.
     for path in (measure.ROOT / "benchmarks/trial").glob("*.txt"):
         available |= {Requirement(line).name for line in path.read_text().splitlines() if not line.startswith("#")}
     dependencies = tomllib.loads((measure.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

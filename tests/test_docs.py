@@ -1,4 +1,4 @@
-"""The manual's links lead to files and headings that exist, and the README lists every page."""
+"""Tests that the manual's links lead to files and headings that exist, and that the README lists every page."""
 
 import re
 from pathlib import Path
@@ -11,12 +11,12 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "examples" / "README.
 
 
 def prose(page):
-    """Return a page's text without its fenced code, in which `#` starts no heading."""
+    """Return a page's text without its fenced code blocks, where a `#` comment would look like a heading."""
     return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
 
 
 def anchors(page):
-    """Return the anchors that GitHub gives to a page's headings."""
+    """Return the anchors that GitHub gives to a page's headings. "Exit status?" becomes "exit-status"."""
     headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
@@ -24,7 +24,7 @@ def anchors(page):
 def local_links(page):
     """Return the target file and the anchor, which may be empty, of each link within the repository."""
     links = []
-    for link in re.findall(r"\]\(([^)\s]+)\)", prose(page)):
+    for link in re.findall(r"\]\(([^)\s]+)\)", prose(page)):  # This finds the URL in each [text](URL).
         if "://" in link:
             continue
         path, _, anchor = link.partition("#")

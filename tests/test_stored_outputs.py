@@ -1,4 +1,4 @@
-"""Outputs of earlier releases, kept in tests/stored, open whole and resume."""
+"""Tests that output folders written by earlier releases, kept in tests/stored, can be read in full and resumed."""
 
 import json
 import shutil
@@ -32,7 +32,7 @@ def edit_manifest(job, old, new):
 
 
 def assert_has_rows(job, expected_rows):
-    """Assert that the output holds these rows, which come from JSON. It may have more rows and more columns."""
+    """Assert that the output holds `expected_rows`, compared as JSON. It may have more rows and more columns."""
     rows = job.rows()
     for expected in expected_rows:
         row = rows[expected["id"], expected["question_id"]]
@@ -46,6 +46,7 @@ def test_a_stored_output_opens_and_resumes(name, tmp_path):
     expected_rows = json.loads((STORED / name / "rows.json").read_text())
     assert_has_rows(job, expected_rows)
     assert len(job.status("--manifest", job.manifest)["shards"]) == 2
+    # Nothing is computed again, whether the job runs as its two original shards or as one.
     for shard in ("0/2", "1/2", "0/1"):
         assert job.run("--allow-errors", "--shard", shard)["computed"] == 0
 
@@ -62,7 +63,10 @@ def test_a_stored_output_opens_and_resumes(name, tmp_path):
 
 @pytest.fixture
 def spelt_defaults_job(tmp_path):
-    """A job of a release that hashed each request with its default settings spelt out."""
+    """Return a job from release 0.2.0 that sets some defaults explicitly ("spells" them), such as `temperature: 0`.
+
+    That release included such settings in a request's hash, whereas the current one leaves them out.
+    """
     job = copy_stored_job("spelt-defaults", tmp_path)
     job.model = STORED / "format-2" / "model"
     return job
@@ -97,6 +101,7 @@ def test_status_says_when_a_further_run_would_be_refused(tmp_path):
 def test_an_earlier_output_goes_on_taking_the_spellings_of_its_release(tmp_path):
     job = copy_stored_job("format-3", tmp_path)
     decision = {"question": "the", "choices": ["a", "b"]}
+    # Earlier releases accepted booleans here, with `rotations: true` for what is now `rotations: all`.
     append_record(job, decision | {"id": "earlier", "rotations": True, "reason": False})
     append_record(job, decision | {"id": "today", "rotations": "all"})
     job.run("--allow-errors")

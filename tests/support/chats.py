@@ -1,4 +1,4 @@
-"""Small chat templates in the shapes of well-known ones, and a way to make a tiny model write a script.
+"""Small chat templates that imitate those of well-known models, and a way to make a tiny model write a given text.
 
 The tests of reasoning models use both. A "thought" is the reasoning that a model writes before its answer, and a
 "script" is the exact text that a test wants the model to write.
@@ -15,20 +15,23 @@ from transformers import AutoTokenizer
 from batchrun.runtime.sampling.sampler import Sampler
 from tests.support.engines import answer_all
 
-SPARE_TOKENS = 8  # The room that a model's vocabulary needs for the tokens of any shape.
+SPARE_TOKENS = 8  # The number of unused vocabulary entries that a model needs for the tokens that a template adds.
 
 
 class Shape(NamedTuple):
-    """A chat template, with what batchrun should find out about it."""
+    """A chat template, with the reply format that batchrun is expected to infer from it."""
 
     template: str
-    tokens: tuple[str, ...]  # Those that it adds to the tokenizer.
-    to_answer: str  # How a decision's prompt ends.
-    thought: str  # What the model writes before its answer, with {} for its reasoning.
+    tokens: tuple[str, ...]  # These are the template's marker tokens, which must be added to the tokenizer.
+    to_answer: str  # The prompt of a multiple-choice question should end with this text, so the answer comes next.
+    thought: str  # The model writes this before its answer. The {} stands for its reasoning.
 
 
 def template(assistant, cue=""):
-    """Return a ChatML template. `assistant` renders the assistant's message `m`, and `cue` ends a prompt."""
+    """Return a ChatML template with two pieces of Jinja inserted.
+
+    `assistant` renders an assistant message, which is named `m`. `cue` is appended to the generation prompt.
+    """
     return (
         "{% for m in messages %}<|im_start|>{{ m.role }}"
         f"{{% if m.role == 'assistant' %}}{assistant}{{% else %}}{{{{ '\\n' + m.content }}}}{{% endif %}}<|im_end|>"
@@ -36,9 +39,9 @@ def template(assistant, cue=""):
     )
 
 
-# The markers are made up, so that only the template can tell them.
+# The marker tokens are made up, so batchrun cannot know them in advance and must infer them from the template.
 SHAPES = {
-    "channels": Shape(  # As gpt-oss.
+    "channels": Shape(  # Like gpt-oss: the reasoning and the answer are messages on different channels.
         template=template(
             "{% if m.thinking %}<|lane|>draft<|body|>{{ m.thinking }}<|done|><|im_start|>assistant{% endif %}"
             "<|lane|>reply<|body|>{{ m.content }}"
@@ -47,7 +50,7 @@ SHAPES = {
         to_answer="assistant<|lane|>reply<|body|>",
         thought="<|lane|>draft<|body|>{}<|done|><|im_start|>assistant<|lane|>reply<|body|>",
     ),
-    "line after an empty thought": Shape(  # As GLM-4.5.
+    "line after an empty thought": Shape(  # Like GLM-4.5: a line break separates the thought from the answer.
         template=template(
             "{{ '\\n' }}<muse>{{ m.reasoning_content }}</muse>{{ '\\n' + m.content }}",
             "{% if not enable_thinking %}{{ '\\n' }}<muse></muse>{% endif %}",
@@ -56,7 +59,7 @@ SHAPES = {
         to_answer="assistant\n<muse></muse>\n",
         thought="<muse>{}</muse>\n",
     ),
-    "always an empty thought": Shape(  # As Kimi-K2-Thinking.
+    "always an empty thought": Shape(  # Like Kimi-K2-Thinking: past thoughts are emptied, except for tool calls.
         template=template(
             ":<muse>{% if m.tool_calls %}{{ m.reasoning_content }}{% endif %}</muse>{{ m.content }}", ":"
         ),
@@ -64,7 +67,7 @@ SHAPES = {
         to_answer="assistant:<muse></muse>",
         thought="<muse>{}</muse>",
     ),
-    "opened in words": Shape(  # As Apriel.
+    "opened in words": Shape(  # Like Apriel: plain text, not special tokens, opens and closes the thought.
         template=template(
             "{{ '\\n' }}{% if m.reasoning_content %}{{ m.reasoning_content + '\\n[MY REPLY]\\n' }}{% endif %}"
             "{{ m.content }}",
@@ -74,7 +77,7 @@ SHAPES = {
         to_answer="assistant\nMy notes:\n\n[MY REPLY]\n",
         thought="{}\n[MY REPLY]\n",
     ),
-    "only the switch shows it": Shape(  # As Gemma 4.
+    "only the switch shows it": Shape(  # Like Gemma 4: the markers appear only when `enable_thinking` is off.
         template=template(
             "{{ '\\n' + m.content }}",
             "{{ '\\n' }}{% if not enable_thinking %}<|lane>notes{{ '\\n' }}<lane|>{% endif %}",
@@ -83,7 +86,7 @@ SHAPES = {
         to_answer="assistant\n<|lane>notes\n<lane|>",
         thought="<|lane>notes\n{}<lane|>",
     ),
-    "the model's choice": Shape(  # As Seed-OSS.
+    "the model's choice": Shape(  # Like Seed-OSS: the prompt opens no thought, so the model may write one or not.
         template=template(
             "{{ '\\n' }}{% if m.reasoning_content %}<my:muse>{{ m.reasoning_content }}</my:muse>{% endif %}"
             "{{ m.content }}",
@@ -97,7 +100,10 @@ SHAPES = {
 
 
 def with_template(model, folder, source, tokens=(), are_special=False):
-    """Return a copy of a model that has SPARE_TOKENS, with another template and more added tokens."""
+    """Copy a model to `folder`, give it the chat template `source` and the extra `tokens`, and return the folder.
+
+    The embeddings are not resized, so the model must already have room for the tokens (see SPARE_TOKENS).
+    """
     shutil.copytree(model, folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(list(tokens), special_tokens=are_special)
@@ -108,9 +114,9 @@ def with_template(model, folder, source, tokens=(), are_special=False):
 
 @contextmanager
 def steering(token_ids):
-    """Make the script's next token the likeliest for each generation, wherever it is allowed."""
+    """Boost the logits so that every sequence generates `token_ids` in order, unless a constraint forbids a token."""
     original_init = Sampler.__init__
-    num_written = Counter()  # By batch slot.
+    num_written = Counter()  # This counts the tokens generated so far in each batch slot.
 
     def steered_init(sampler, batch, slots, logits, *others):
         for row, slot in enumerate(slots):
@@ -132,7 +138,7 @@ def steered(engine, script, query):
 
 
 def record_prompts(scheduler):
-    """Return a list that gets the token ids of each sequence that is added to the scheduler."""
+    """Return a list that collects the token ids of every sequence added to the scheduler from now on."""
     prompts = []
     original_add = scheduler.add
 

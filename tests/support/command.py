@@ -1,4 +1,4 @@
-"""Runs the real command in real processes, and reads what it leaves.
+"""Runs the `batchrun` command in real subprocesses, and reads its output folder.
 
 Most commands are forked from a "warm server", which has done the slow imports once (see warm.py). A "stand-in" is a
 worker that answers without a model.
@@ -24,26 +24,30 @@ PYTHON_M = [sys.executable, "-m"]
 COMMAND = [*PYTHON_M, "batchrun"]
 STAND_IN = [*PYTHON_M, "benchmarks.stand_in", "tests.support.faulty_worker"]  # The command, with no real model.
 
-# A fork of the warm server obeys these variables, because nothing reads them during imports.
+# These environment variables still take effect in a fork of the warm server, because no import reads them.
 _WARM_VARIABLES = {"TZ", "NATIVE_PRECISION", "DIE_AT_LOAD", "LOAD_GATE", "STEP_SECONDS"}
-_WARM_OPTIONS = {"cwd", "input"}  # Of subprocess.run.
+_WARM_OPTIONS = {"cwd", "input"}  # These options of subprocess.run also work with a fork of the warm server.
 _SHORTEST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 0.1
 
 
-def _let_children_import_the_repository():
+def _add_repository_to_pythonpath():
+    """Let child processes import `tests` and `benchmarks` from any working folder."""
     paths = [str(Path(__file__).parents[2])]
     if os.environ.get("PYTHONPATH"):
         paths.append(os.environ["PYTHONPATH"])
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
 
-_let_children_import_the_repository()
+_add_repository_to_pythonpath()
 
 
 @cache
 def warm_client(kind):
-    """Start a warm server of this kind (a key of `warm.PRELOADED`), and return what takes the place of `python -m`."""
+    """Start a warm server, and return its client command, which is used in place of `python -m`.
+
+    `kind` is a key of `warm.PRELOADED`, and selects the modules that the server imports.
+    """
     folder = tempfile.TemporaryDirectory()
     address = f"{folder.name}/server"
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
@@ -55,13 +59,13 @@ def warm_client(kind):
     atexit.register(server.communicate)  # The server ends when its input is closed.
 
     client = warm.client_command(address)
-    # A first command returns only when the server has finished its imports.
+    # Wait for the server to finish its imports by running a trivial command through it.
     subprocess.run([*client, "batchrun", "--version"], stdout=subprocess.DEVNULL, check=True)
     return client
 
 
-def _warmed(command):
-    """Return a `python -m` command as one that is forked from a warm server."""
+def _through_warm_server(command):
+    """Return the command with its leading `python -m` replaced by a warm server's client command."""
     kind = "stand-ins" if command == STAND_IN else "models"
     return [*warm_client(kind), *command[len(PYTHON_M) :]]
 
@@ -72,9 +76,10 @@ def run_command(*arguments, status=0, env=None, command=COMMAND, **options):
     The process comes from a warm server, unless `env` or `options` need it to start afresh.
     """
     env = env or {}
-    is_module = command[: len(PYTHON_M)] == PYTHON_M
-    if is_module and env.keys() <= _WARM_VARIABLES and options.keys() <= _WARM_OPTIONS:
-        command = _warmed(command)
+    starts_with_python_m = command[: len(PYTHON_M)] == PYTHON_M
+    works_in_a_fork = env.keys() <= _WARM_VARIABLES and options.keys() <= _WARM_OPTIONS
+    if starts_with_python_m and works_in_a_fork:
+        command = _through_warm_server(command)
     process = subprocess.run(
         [*command, *map(str, arguments)], capture_output=True, text=True, env=os.environ | env, **options
     )
@@ -91,12 +96,12 @@ def write_jsonl(path, records):
 
 
 def prompts(count):
-    """Return so many distinct records, with the ids 0, 1, 2 and so on."""
+    """Return `count` distinct records, with the ids 0, 1, 2 and so on."""
     return [{"id": number, "prompt": f"p{number}", "max_tokens": 2} for number in range(count)]
 
 
 def wait_until(condition, seconds=120):
-    """Call `condition` until it gives something true, and fail if that takes longer than `seconds`."""
+    """Call `condition` until it returns a true value, and fail if that takes longer than `seconds`."""
     deadline = time.monotonic() + seconds
     pause = _SHORTEST_PAUSE_SECONDS
     while not condition():
@@ -111,7 +116,10 @@ def wait_until_loading(process):
 
 
 class JobFolder:
-    """A manifest and its output in one folder. `log` holds the standard error of the latest `run`."""
+    """A job's manifest (its input file) and its output folder, side by side in one folder.
+
+    `log` holds the standard error of the latest `run`.
+    """
 
     def __init__(self, folder, model, command=COMMAND):
         self.command = command
@@ -138,9 +146,10 @@ class JobFolder:
     def start(self, *flags, env=None, is_warm=False):
         """Start the job in a process group of its own, and return the process.
 
-        A warm start is quicker, but its process is only a client: it has no children, and passes no signal on.
+        `is_warm` makes the start quicker, but the returned process is then only the warm server's client. The job's
+        workers are not its children, and it does not forward signals to the job.
         """
-        command = _warmed(self.command) if is_warm else self.command
+        command = _through_warm_server(self.command) if is_warm else self.command
         return subprocess.Popen(
             [*command, *self.arguments("--json", *flags)],
             stdout=subprocess.PIPE,
@@ -155,18 +164,18 @@ class JobFolder:
         return json.loads(run_command("status", "--output", self.output, "--json", *flags).stdout)
 
     def assert_complete(self, count):
-        """Assert that the output is marked complete, and that its files hold so many rows, each once."""
+        """Assert that the output is marked complete, and that its files hold `count` rows with no duplicates."""
         keys = [(row["id"], row["question_id"]) for row in self.plain_rows()]
         assert len(keys) == count
         assert len(set(keys)) == count
         assert self.succeeded
 
     def rows(self):
-        """Return the current rows by (id, question_id)."""
+        """Return the latest version of each row, as `batchrun.read_results` gives it, by (id, question_id)."""
         return {(row["id"], row["question_id"]): row for row in batchrun.read_results(self.output).to_pylist()}
 
     def plain_rows(self):
-        """Return the rows that a reader sees who knows nothing of batchrun."""
+        """Return every row in the output's Arrow files, read with plain pyarrow and so without deduplication."""
         if not self.output.exists():
             return []
         return pyarrow.dataset.dataset(self.output, format="arrow").to_table().to_pylist()

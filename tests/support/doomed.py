@@ -1,7 +1,7 @@
-"""Runs the command, with stand-in workers, in a process that is killed at a chosen step of its writing.
+"""Runs the `batchrun` command in a process that kills itself just before or after a chosen file operation.
 
-The tests of crash safety call `run` in a fork. A "durable step" is a call that changes the disk, and a "warm client" is
-the command that starts a worker quickly (see warm.py).
+The tests of crash safety call `run` in a fork. The job's workers are stand-ins, which answer without a model. A
+"durable step" is a call that changes the disk.
 """
 
 import gc
@@ -18,25 +18,26 @@ from tests.support import warm
 
 DURABLE_STEPS = ("fsync", "replace", "link", "rename", "unlink")  # The functions of `os` that change the disk.
 
-for module in warm.JOB_MODULES:  # Once, before the forks.
+# Import these once, here, so that each forked process does not have to.
+for module in warm.JOB_MODULES:
     importlib.import_module(module)
 
 
 def run(client, arguments, log, killed_at=None):
     """Run the command in this process, with its standard error in the file `log`.
 
-    Its workers start through the warm `client`. The instants before and after each durable step are numbered from 0,
-    and the process is killed at the one that `killed_at` names.
+    `client` is a command that replaces `python -m` and starts workers quickly (see warm.py). The instants before and
+    after each durable step are numbered from 0. The process is killed at instant `killed_at`, or never if that is None.
     """
     log_descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     standard_error = 2
     os.dup2(log_descriptor, standard_error)
-    # Small parts, written at once, give a short job many durable steps.
+    # Use small output files and flush them immediately, so that even a short job has many durable steps.
     writer.FLUSH_SECONDS = 0
     writer.PART_BYTES = 4000
     compact.MERGED_BYTES = 60_000
-    gc.freeze()
-    process.WORKER_COMMAND[:-1] = client  # Only the last word stays, which is the worker's module.
+    gc.freeze()  # A garbage collection in a fork would touch, and so copy, the parent's memory pages.
+    process.WORKER_COMMAND[:-1] = client  # Replace `python -m`, and keep the last item, the worker's module name.
     _arrange_kill(killed_at)
     sys.argv[1:] = map(str, arguments)
     run_with_workers("tests.support.faulty_worker")
@@ -46,17 +47,17 @@ def _arrange_kill(killed_at):
     """Wrap each durable step, so that this process kills itself at the instant numbered `killed_at`."""
     instants = itertools.count()
 
-    def pass_instant():
+    def kill_if_due():
         if next(instants) == killed_at:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def between_instants(function):
+    def with_kill_points(function):
         def step(*arguments, **keywords):
-            pass_instant()
+            kill_if_due()
             function(*arguments, **keywords)
-            pass_instant()
+            kill_if_due()
 
         return step
 
     for name in DURABLE_STEPS:
-        setattr(os, name, between_instants(getattr(os, name)))
+        setattr(os, name, with_kill_points(getattr(os, name)))

@@ -21,12 +21,16 @@ from batchrun.runtime.models.config import read_config
 from batchrun.runtime.prompts.renderer import Renderer
 from tests.support.models import prose
 
-_EOS = 2  # Of the tiny models.
+_EOS = 2  # This is the end-of-sequence token id of the tiny test models.
 
 
 def load_config_of(folder, precision="fp32", **options):
-    """Return a LoadConfig. Each option is a field of EngineOptions, or else of LoadConfig."""
+    """Return the LoadConfig for a model folder or a GGUF file.
+
+    Options that are fields of EngineOptions go there, and the rest are passed to LoadConfig.
+    """
     engine_options = {field.name: options.pop(field.name) for field in fields(EngineOptions) if field.name in options}
+    # EngineOptions holds the draft model's name, whereas LoadConfig needs its resolved checkpoint.
     if engine_options.get("draft"):
         options["draft"] = find_checkpoint(engine_options["draft"], revision=None)
     if str(folder).endswith(".gguf"):
@@ -37,20 +41,23 @@ def load_config_of(folder, precision="fp32", **options):
 
 
 def engine_of(folder, precision="fp32", device="cpu", **options):
-    """Load an engine that prints its notices. `device` may list several, with commas between them."""
+    """Load an engine that prints its notices. `device` may name several devices, as in "cpu:1,cpu:2"."""
     options.setdefault("cache_bytes", 200_000_000)
     devices = [torch.device(name) for name in device.split(",")]
     return load_engine(load_config_of(folder, precision, **options), devices, print)
 
 
 def renderer_of(folder, **options):
-    """Return what turns queries into this model's prompts. It loads no weights."""
+    """Return the renderer that turns queries into this model's prompts, without loading any weights."""
     load_config = load_config_of(folder, **options)
     return Renderer(load_config, read_config(load_config.checkpoint))
 
 
 def answer_all(engine, queries, order=None):
-    """Return the outcomes in the order of `queries`. They are submitted in `order`, a list of their indices."""
+    """Run the queries to completion, and return their answers or errors in the order of `queries`.
+
+    `order` is an optional list of indices into `queries`, which sets the order in which they are submitted.
+    """
     for number in order or range(len(queries)):
         key = (str(number), None)  # The row's id and its question id.
         engine.submit(number, key, queries[number])
@@ -67,11 +74,11 @@ def ask(prompt, **settings):
 
 def mixed_queries(documents=2, questions=4, words=90, **settings):
     """Return decisions and generations, with and without a shared document."""
-    writing = Settings(max_tokens=8, **settings)
-    queries = [Query(writing, prompt=prose(seed, 3 + 9 * seed)) for seed in range(3)]
+    generation_settings = Settings(max_tokens=8, **settings)
+    queries = [Query(generation_settings, prompt=prose(seed, 3 + 9 * seed)) for seed in range(3)]
     for seed in range(documents):
         document = prose(100 + seed, words + 17 * seed)
-        queries.append(Query(writing, document=document, question=prose(seed, 5)))
+        queries.append(Query(generation_settings, document=document, question=prose(seed, 5)))
         for index in range(questions):
             choices = [prose(index + option, 2) for option in range(2 + index % 4)]
             queries.append(Query(Settings(), document=document, question=prose(index, 4 + index), choices=choices))
@@ -79,16 +86,17 @@ def mixed_queries(documents=2, questions=4, words=90, **settings):
 
 
 class Reference:
-    """A model of transformers that runs each whole prompt alone, and so gives the expected answers."""
+    """A transformers model that gives the expected answers. It runs each prompt in full, with no batching."""
 
     def __init__(self, folder, dtype=torch.float32):
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        if getattr(self.model.config, "attn_logit_softcapping", None):  # Its other attention leaves the cap out.
+        # transformers' default attention implementation ignores logit soft-capping, but the eager one applies it.
+        if getattr(self.model.config, "attn_logit_softcapping", None):
             self.model.set_attn_implementation("eager")
 
     @torch.inference_mode()
     def logits(self, token_ids):
-        """Return the logits of the token that follows these."""
+        """Return the logits of the token that follows `token_ids`."""
         output = self.model(torch.tensor([token_ids]), use_cache=False, logits_to_keep=1)
         return output.logits[0, -1].float()
 
@@ -97,7 +105,7 @@ class Reference:
         return self.logits(prompt.token_ids)[prompt.choice_token_ids].softmax(0)
 
     def slow_greedy(self, prompt):
-        """Generate from `logits` alone, for references that override it."""
+        """Generate greedily by calling `logits` for each token. Subclasses that override `logits` need this."""
         written = []
         while len(written) < prompt.max_tokens and _EOS not in written:
             written.append(self.logits(prompt.token_ids + written).argmax().item())
@@ -112,26 +120,26 @@ class Reference:
 
 
 class RememberingReference(Reference):
-    """A reference that computes each result once, for a test that compares several engines with it."""
+    """A reference that caches its results, for a test that compares several engines with it."""
 
     def __init__(self, folder):
         super().__init__(folder)
-        self._known = {}
+        self._results = {}
 
     def logits(self, token_ids):
-        return self._once(tuple(token_ids), super().logits, token_ids)
+        return self._cached(tuple(token_ids), super().logits, token_ids)
 
     def greedy(self, prompt):
-        return self._once((tuple(prompt.token_ids), prompt.max_tokens), super().greedy, prompt)
+        return self._cached((tuple(prompt.token_ids), prompt.max_tokens), super().greedy, prompt)
 
-    def _once(self, key, compute, argument):
-        if key not in self._known:
-            self._known[key] = compute(argument)
-        return self._known[key]
+    def _cached(self, key, compute, argument):
+        if key not in self._results:
+            self._results[key] = compute(argument)
+        return self._results[key]
 
 
 def assert_matches_transformers(engine, reference, queries):
-    """Check the decisions and the greedy generations of an engine against a reference, and return them."""
+    """Check the decisions and the greedy generations of an engine against a reference, and return its answers."""
     answers = answer_all(engine, queries)
     for query, answer in zip(queries, answers, strict=True):
         prompt = render(engine.renderer, query)[0]

@@ -1,17 +1,17 @@
-"""A stand-in worker that misbehaves as its environment and its prompts say.
+"""A worker process for tests, which answers without a model. Environment variables and prompts make it misbehave.
 
 Environment variables:
-    NATIVE_PRECISION   The precision that its processor prefers.
-    DIE_AT_LOAD        If set, it is killed while it loads.
+    NATIVE_PRECISION   The precision that the worker reports as best for its processor. The default is fp32.
+    DIE_AT_LOAD        If this is set, the worker kills itself while loading.
     LOAD_GATE          Loading ends only when this file exists.
     STEP_SECONDS       How long each step takes.
 
 Prompts:
-    die                It is killed.
-    die-once PATH      It is killed unless the file exists, and creates the file first.
+    die                The worker kills itself.
+    die-once PATH      If the file is missing, it creates the file and kills itself. So a retry succeeds.
     hang               It never answers.
     raise              It raises an error, as a faulty kernel would.
-    nan                It answers that the logits were not finite.
+    nan                It returns a row error which says that the logits were not finite.
     ~wait PATH         It answers when the file exists. The tilde sorts this prompt after the others.
 """
 
@@ -71,4 +71,5 @@ class FaultyEngine(StandInEngine):
 
 
 if __name__ == "__main__":
-    worker.main(int(sys.argv[1]), FaultyEngine.load)
+    connection_descriptor = int(sys.argv[1])
+    worker.main(connection_descriptor, FaultyEngine.load)

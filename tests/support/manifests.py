@@ -1,7 +1,7 @@
-"""Reads manifests for tests, in the way that a run does.
+"""Reads manifests (a job's input files) for tests, in the way that a run does.
 
 A scan first builds an index, whose entries say where in the file each request's record lies. Then each record is read
-again from there.
+again from there. `Reading` holds the options for parsing a manifest, such as the default settings and the task.
 """
 
 import numpy as np
@@ -26,7 +26,7 @@ def requests_of(path, defaults=None, warn=print, **reading):
 
 
 def read(path, **flags):
-    """Return the requests and the warnings of a job with these flags."""
+    """Return the requests and the warnings from reading the manifest at `path` with these command-line flags."""
     job = job_from({"manifest": path} | flags)
     manifest = open_manifest(job, warn=lambda warning: None)
     requests = _all_requests(scan_unique(manifest))

@@ -26,15 +26,15 @@ INSTRUCT = (
     "{% elif m.role == 'assistant' %} {{ m.content }}{{ eos_token }}"
     "{% else %}{{ raise_exception('no system role') }}{% endif %}{% endfor %}"
 )
-VOCABULARY = 640
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 640  # This is the vocabulary size of the tiny models.
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Tests that need sensible answers download this small real model.
 
 
 _SEPARATORS = [" "] * 8 + [". ", ",\n"]  # Eight words in ten are followed by a plain space.
 
 
 def prose(seed, words):
-    """Return a text of so many random words, which is always the same for a seed."""
+    """Return a text of `words` random words. The same seed always gives the same text."""
     rng = random.Random(seed)
     return "".join(rng.choice(WORDS) + rng.choice(_SEPARATORS) for _ in range(words)).strip()
 
@@ -43,8 +43,8 @@ def prose(seed, words):
 def tokenizer_of(kind):
     """Train a tiny tokenizer.
 
-    `bytes` is like GPT-2's and Qwen's, and `vision` adds Qwen's image tokens to it. `pieces` is like Llama 2's: it
-    adds BOS, and marks spaces.
+    The kind "bytes" is a byte-level BPE like GPT-2's and Qwen's, and "vision" adds Qwen's image tokens to it. "pieces"
+    is like Llama 2's SentencePiece tokenizer: it adds a BOS token, and writes spaces as "▁".
     """
     tokenizer = Tokenizer(models.BPE())
     if kind in ("bytes", "vision"):
@@ -65,12 +65,13 @@ def tokenizer_of(kind):
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY, special_tokens=special_tokens, initial_alphabet=alphabet, show_progress=False
     )
-    # These lines make each letter one token after a space, as a decision needs.
+    # Multiple-choice scoring needs " A", " B" and so on to be single tokens, so make them frequent in the corpus.
     letter_lines = [f"x {letter} {letter}. y" for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZ" * 9]
     tokenizer.train_from_iterator([prose(0, 3000), *letter_lines], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **settings)
 
 
+# This is the default config of a tiny model.
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -99,16 +100,17 @@ HYBRID = SHAPE | {
         "mrope_section": [4, 2, 2],
     },
 }
+# These config options are for mixture-of-experts families.
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 48}
 
 
 def save_model(folder, family="llama", tokenizer="bytes", seed=0, shard_size="1GB", **options):
-    """Save a tiny random model of a family, with `options` in its config, and return its folder."""
+    """Save a tiny random model with `options` in its config, and return its folder. `family` is its `model_type`."""
     if family.startswith("qwen3_5"):
         shape = HYBRID
     elif "text_config" in options:
-        shape = {}
+        shape = {}  # The caller gives the sizes inside `text_config`.
     else:
         shape = SHAPE
     config = AutoConfig.for_model(family, **copy.deepcopy(shape | options))
@@ -124,11 +126,12 @@ def save_vision_model(folder, family="qwen3_5"):
     else:
         vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4}
         vision |= {"out_hidden_size": 64, "num_position_embeddings": 36}
-        text = HYBRID | SHARED_EXPERT if family == "qwen3_5_moe" else HYBRID
+        text = (HYBRID | SHARED_EXPERT) if family == "qwen3_5_moe" else HYBRID
     config = AutoConfig.for_model(
         family,
         text_config=copy.deepcopy(text),
         vision_config=vision,
+        # These ids follow the order of the special tokens in `tokenizer_of("vision")`.
         vision_start_token_id=3,
         vision_end_token_id=4,
         image_token_id=5,
@@ -139,8 +142,11 @@ def save_vision_model(folder, family="qwen3_5"):
 
 
 def save_tiling_model(folder):
-    """Save a model that cuts a picture into tiles, like SmolVLM. Its template takes only lists of parts."""
-    tokenizer = copy.deepcopy(tokenizer_of("bytes"))
+    """Save a tiny model that cuts an image into tiles, like SmolVLM, and return its folder.
+
+    Its chat template needs each message's content to be a list of text and image parts, not a string.
+    """
+    tokenizer = copy.deepcopy(tokenizer_of("bytes"))  # The processor adds tokens, and the original is cached.
     template = CHATML.replace("{{ m.content }}", "{% for x in m.content %}{{ x.text or '<image>' }}{% endfor %}")
     tiles = Idefics3ImageProcessorPil(size={"longest_edge": 48}, max_image_size={"longest_edge": 16})
     processor = Idefics3Processor(tiles, tokenizer, image_seq_len=4, chat_template=template)
@@ -158,7 +164,7 @@ def save_tiling_model(folder):
 
 
 def add_exit(folder, **changes):
-    """Give a model of four layers an early exit after the second."""
+    """Give a four-layer model an early exit after its second layer. `changes` override keys of depth_config.json."""
     depths = {"prompt_version": "jev.dynamic.prompt.v2", "full_depth": 4, "exit_depth": 2}
     (folder / "depth_config.json").write_text(json.dumps(depths | changes))
     return folder
@@ -172,9 +178,10 @@ def save_image(path, seed, width=48, height=32):
 
 
 def _save(model, folder, tokenizer, seed=0, shard_size="1GB"):
-    """Save a model with random weights that bf16 holds exactly.
+    """Save a model with new random weights, rounded so that bf16 represents them exactly.
 
-    transformers' own initialisation leaves biases 0, norms 1, attention flat and memory short, which hides mistakes.
+    transformers' own initialisation would hide mistakes: biases are 0, norm weights are 1, attention is almost uniform,
+    and recurrent layers forget their state quickly.
     """
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
@@ -182,7 +189,8 @@ def _save(model, folder, tokenizer, seed=0, shard_size="1GB"):
         if name.endswith("A_log"):  # A recurrent layer's rate of decay. A low one gives it a long memory.
             values = 1.5 * noise - 4.5
         elif "norm" in name or "ln_" in name:
-            values = weight.mean().round() + 0.3 * noise
+            initial_value = weight.mean().round()  # This is 1 or 0, depending on the parameter and the family.
+            values = initial_value + 0.3 * noise
         else:
             values = 0.17 * noise
         weight.data = values.bfloat16().float()

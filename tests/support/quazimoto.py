@@ -1,7 +1,11 @@
 """A small stand-in for a Quazimoto model.py. It has that file's interface, and nothing of the real network.
 
 Quazimoto is a family of models whose network is defined by its owner's own code, which --model-code names. Tests copy
-this file beside a checkpoint to play that code.
+this file beside a checkpoint to stand in for that code.
+
+The config switches on optional features. `use_mtp` adds multi-token prediction heads, which draft later tokens.
+`use_morphable` makes a "hybrid", whose layers each use either full or linear attention. `use_triattention` adds the
+`triattn` module, which a checkpoint's `triattn_stats` are loaded into.
 """
 
 from dataclasses import dataclass
@@ -26,7 +30,7 @@ class QuazimotoConfig:
 
 
 class Mixer(nn.Module):
-    """`mode` names the attribute that mixes the tokens. Only a hybrid has both."""
+    """Stands in for an attention layer. `mode` selects the submodule to run: "full", or in a hybrid also "lin"."""
 
     def __init__(self, config):
         super().__init__()
@@ -70,10 +74,12 @@ class QuazimotoLM(nn.Module):
         return logits, None, None
 
     def forward_drafts(self, ids):
+        """Return the next-token logits, and a list with the logits of each multi-token prediction head."""
         states = self._states(ids)[0]
         return self.head(states), [self.head(states + head(states)) for head in self.mtp_heads]
 
     def generate_hybrid(self, ids, n_new, temperature=1.0, top_k=0):
+        """Return `ids` followed by `n_new` sampled tokens. batchrun uses this loop for hybrids, instead of its own."""
         for _ in range(n_new):
             logits = self(ids)[0][:, -1] / temperature
             if top_k:

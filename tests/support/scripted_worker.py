@@ -1,4 +1,7 @@
-"""A stand-in worker whose samples are spelt out in the request's document, as a JSON list."""
+"""A worker process for tests, which has no model and returns the completions that the request's document lists.
+
+For example, the document `["because|yes", "no"]` gives two samples: "yes" with the reasoning "because", and "no".
+"""
 
 import json
 import sys
@@ -10,9 +13,10 @@ from benchmarks.stand_in_worker import StandInEngine
 
 class ScriptedEngine(StandInEngine):
     def answer(self, query):
-        """Return a sample for each text in the list.
+        """Return an answer with one sample for each text in the document's JSON list.
 
-        What stands before a "|" is the sample's reasoning. A text that ends in a dot was cut at the token limit.
+        Anything before a "|" is the sample's reasoning. A text that ends in a dot is reported as having hit the token
+        limit. Multiple-choice queries, and documents that are not lists, get the base class's answer.
         """
         is_scripted = (query.document or "").startswith("[")
         if query.choices or not is_scripted:
@@ -40,4 +44,5 @@ class ScriptedEngine(StandInEngine):
 
 
 if __name__ == "__main__":
-    worker.main(int(sys.argv[1]), ScriptedEngine.load)
+    connection_descriptor = int(sys.argv[1])
+    worker.main(connection_descriptor, ScriptedEngine.load)

@@ -1,4 +1,4 @@
-"""A private one-node SLURM, on loopback, whose daemons are children of the test."""
+"""Starts a private one-node SLURM cluster on the loopback interface. Its daemons are child processes of the test."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.support.command import wait_until
 
-PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"  # The daemons are installed in these system folders.
 
 
 def why_unavailable():
@@ -68,7 +68,7 @@ def _configuration(folder):
         "SlurmctldPort": controller_port,
         "SlurmdPort": node_port,
         "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
-        # A requeued job waits until its credential has expired.
+        # A requeued job cannot restart until its credential has expired, so make that take only 5 seconds.
         "AuthInfo": f"socket={folder}/munge.socket,cred_expire=5",
         "StateSaveLocation": folder / "controller",
         "SlurmdSpoolDir": folder / "node",
@@ -81,7 +81,7 @@ def _configuration(folder):
         "SelectType": "select/cons_tres",
         "SelectTypeParameters": "CR_CPU",
         "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
-        "SlurmdParameters": "config_overrides",
+        "SlurmdParameters": "config_overrides",  # Accept the CPU count below, even if the machine has fewer.
         "NodeName": f"{host} NodeAddr={address} CPUs=8",
         "PartitionName": "all Nodes=ALL Default=YES State=UP",
     }
@@ -92,7 +92,8 @@ def _configuration(folder):
 def private_slurm():
     """Start the daemons, yield a Slurm once its node is ready, and then cancel all jobs and stop the daemons."""
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))  # Short, for its sockets.
+        # The folder needs a short path, because it holds Unix sockets, whose paths are limited to about 100 bytes.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))
         slurm = Slurm(folder)
         (folder / "slurm.conf").write_text(_configuration(folder))
         (folder / "controller").mkdir()

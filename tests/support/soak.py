@@ -28,7 +28,7 @@ import batchrun
 from batchrun.cli.main import main
 from batchrun.core.requests import Answer
 from batchrun.io import compact, writer
-from batchrun.jobs import console, run  # noqa: F401  Imported once, before the forks.
+from batchrun.jobs import console, run  # noqa: F401  `run` is imported here so that each fork need not import it.
 from batchrun.jobs.workers import batching, pool
 from batchrun.jobs.workers.protocol import Hello, Load, Ready, Report
 from benchmarks.stand_in import save_empty_model
@@ -44,15 +44,15 @@ FAULT_PROBABILITIES = {
 FAULTS = list(FAULT_PROBABILITIES)
 FILE_OPERATIONS = ("fsync", "replace", "link", "rename", "unlink", "mkdir")
 ROUNDS_PER_JOB = 12
-ROUNDS_BETWEEN_FINISHES = 6  # So often, the job is run to its end without faults.
+ROUNDS_BETWEEN_FINISHES = 6  # After every sixth round, the job is run to completion without faults.
 EXPECTED_STATUSES = {0, 1, 2, -signal.SIGKILL}  # Success, a failure with a message, a refusal, or our own kill.
-CRASH_STATUS = 99
-INVALID_PROMPT = 5  # It is not text, so its request becomes an error row.
+CRASH_STATUS = 99  # A forked command exits with this status if it ends in any other way than SystemExit.
+INVALID_PROMPT = 5  # A prompt must be a string, so a request with this one becomes an error row.
 
 
 class Command(NamedTuple):
     arguments: list
-    faults: dict  # The instant from which each planned fault is due. See `FaultInjector`.
+    faults: dict  # This maps each planned fault to the earliest instant at which it can happen. See `FaultInjector`.
 
 
 def answer_to(text):
@@ -92,13 +92,13 @@ class InlineWorker:
 class FaultInjector:
     """Makes this process's file operations fail as planned.
 
-    Time is counted in instants: one passes before and one after every operation on a file. A fault strikes once, at the
-    first suitable operation from its instant on.
+    Time is a counter of "instants", which goes up by one before and after every file operation. Each planned fault
+    "strikes" (is injected) at most once, at the first suitable operation after the counter reaches its instant.
     """
 
     def __init__(self, faults, strike_counts, output, seed):
         self.pending_faults = faults
-        self.strike_counts = strike_counts  # In the order of FAULTS.
+        self.strike_counts = strike_counts  # This shared array has one counter for each entry of FAULTS.
         self.output = output
         self.rng = random.Random(seed)
         self.instant = 0
@@ -131,9 +131,14 @@ class FaultInjector:
             shutil.rmtree(self.output / "_batchrun", ignore_errors=True)
 
     def listdir(self, path):
-        """List a folder. A stale listing of the output is an earlier one, or else lacks the last names."""
+        """List a folder like `os.listdir`, but return a stale listing of the output folder when that fault strikes.
+
+        The stale listing is the first one that this process saw. If nothing has changed since then, it is the current
+        one without its last one or two names.
+        """
         names = self.real_listdir(path)
-        if Path(path) != self.output or not any(name.endswith(".arrow") for name in names):
+        is_output_with_parts = Path(path) == self.output and any(name.endswith(".arrow") for name in names)
+        if not is_output_with_parts:
             return names
         if self.first_listing is None:
             self.first_listing = names
@@ -154,7 +159,7 @@ class FaultInjector:
 
 
 def use_tiny_batches_and_inline_workers():
-    """Have a job of twenty rows write and merge many parts, all within this process."""
+    """Make even a job of twenty rows write and merge many parts, and run its workers inside this process."""
     writer.FLUSH_SECONDS = 0
     writer.PART_BYTES = 4000
     compact.MERGED_BYTES = 200_000
@@ -163,20 +168,20 @@ def use_tiny_batches_and_inline_workers():
 
 
 def shared_counters(num_processes):
-    """Return zeros of shape (processes, faults), in memory that forked children share and that outlives a kill."""
+    """Return zeros of shape (processes, faults), in shared memory, so that a killed child's counts survive."""
     memory = mmap.mmap(-1, num_processes * len(FAULTS) * np.dtype(np.int64).itemsize)
     return np.frombuffer(memory, np.int64).reshape(num_processes, len(FAULTS))
 
 
 class Soak:
-    """One job that is edited, run and disturbed, round after round.
+    """One job that goes through many rounds. A round may edit the manifest, then runs with faults and checks the rows.
 
-    A row is compared as its key, (id, question id), and its content, (text, metadata).
+    For those checks, each row is reduced to a key, (id, question id), and a content, (text, metadata).
     """
 
     def __init__(self, folder, seed):
         self.rng = random.Random(seed)
-        self.fault_counts = Counter()
+        self.fault_counts = Counter()  # Manifest edits, concurrent runs and compactions also count as faults here.
         self.manifest = folder / "jobs.jsonl"
         self.output = folder / "jobs.results"
         self.log = folder / "log"
@@ -220,7 +225,7 @@ class Soak:
         rows_before = dict(self.current_rows())
         num_commands = self.rng.choice([1, 2])
         commands = [Command(self.random_arguments(), self.random_faults()) for _ in range(num_commands)]
-        self.fault_counts["rival run"] += num_commands - 1
+        self.fault_counts["rival run"] += num_commands - 1  # A rival runs on the same output at the same time.
         assert set(self.run_together(commands)) <= EXPECTED_STATUSES
         self.check(rows_before)
 
@@ -237,7 +242,7 @@ class Soak:
         assert sorted(self.rows_in_parts(), key=str) == sorted(self.expected_rows().items(), key=str)
 
     def random_arguments(self):
-        """Return the arguments of a run of some shard, or sometimes of a compaction."""
+        """Return the command-line arguments to run a random shard, or sometimes to compact the output."""
         num_shards = self.rng.choice([1, 1, 2, 3])
         arguments = [*self.job_arguments, f"--shard={self.rng.randrange(num_shards)}/{num_shards}"]
         for flag in ("--shard-by=team", "--prune"):
@@ -249,13 +254,15 @@ class Soak:
         return arguments
 
     def random_faults(self):
+        """Return a random set of faults, each mapped to the earliest instant at which it can strike."""
         num_instants = self.rng.choice([40, 120, 300])
         faults = {}
         for fault, probability in FAULT_PROBABILITIES.items():
             if self.rng.random() < probability:
                 faults[fault] = self.rng.randrange(num_instants)
         if "stale listing" in faults:
-            faults["stale listing"] //= 3  # Listings are few, so a late one would seldom strike.
+            # A command lists its output only a few times, so a fault planned for a late instant would seldom strike.
+            faults["stale listing"] //= 3
         return faults
 
     def run_together(self, commands):
@@ -272,7 +279,7 @@ class Soak:
         return statuses
 
     def start(self, command, strike_counts):
-        """Fork a process that runs the command, and return its id."""
+        """Fork a process that runs the command, and return its process id."""
         seed = self.rng.random()
         pid = os.fork()
         if pid:
@@ -303,11 +310,12 @@ class Soak:
             return
         assert len(self.rows_in_parts()) == len(rows), "a row is repeated"
         success = json.loads(success_file.read_text())
-        if success["manifest_sha256"] == hashlib.sha256(self.manifest.read_bytes()).hexdigest():
+        is_for_current_manifest = success["manifest_sha256"] == hashlib.sha256(self.manifest.read_bytes()).hexdigest()
+        if is_for_current_manifest:
             assert expected.items() <= rows.items(), "a stale job is marked complete"
 
     def expected_rows(self):
-        """Return the content that the manifest calls for, by key."""
+        """Return the content that each row should have for the current manifest, by key."""
         rows = {}
         for record in self.records.values():
             metadata = {"team": record["team"]} if "team" in record else {}
@@ -322,13 +330,14 @@ class Soak:
 
     def current_rows(self):
         """Return the rows as batchrun's own reader gives them."""
-        parts = [read_part(path) for path in self.output.glob("*.arrow")]  # Each must be readable by itself.
+        # Reading the parts also checks that each one is a valid Arrow file.
+        parts = [read_part(path) for path in self.output.glob("*.arrow")]
         if not parts:
             return []
         return keys_and_contents(batchrun.read_results(self.output))
 
     def rows_in_parts(self):
-        """Return the rows as any reader of Arrow files sees them, which may have a key twice."""
+        """Return the rows as a plain Arrow reader sees them. The same key may appear more than once."""
         rows = []
         for path in self.output.glob("*.arrow"):
             rows.extend(keys_and_contents(read_part(path)))
@@ -360,10 +369,10 @@ def soak_one_job(seed, scratch=None):
 
 
 def soak_many_jobs(num_faults, first_seed, num_processes):
-    """Soak one job for each seed in turn, until so many faults have struck, and print their counts."""
+    """Soak one job for each seed in turn, until `num_faults` faults have struck, and print their counts."""
     writer.PartWriter.warm_up()
     console.say("soaking")
-    seeds = range(first_seed, first_seed + num_faults)  # These are enough, since every job has a fault.
+    seeds = range(first_seed, first_seed + num_faults)  # Every job counts at least one fault, so these are enough.
     totals = Counter()
     with multiprocessing.get_context("fork").Pool(num_processes) as processes:
         for num_jobs, fault_counts in enumerate(processes.imap(soak_one_job, seeds), 1):

@@ -1,4 +1,7 @@
-"""Makes `cpu:1`, `cpu:2` and so on behave as separate devices, with real arithmetic."""
+"""Makes `cpu:1`, `cpu:2` and so on behave like separate GPUs, so that multi-GPU code can be tested on the CPU.
+
+The "host" is plain `cpu`. Operations still compute their real results.
+"""
 
 import torch
 from torch import Tensor
@@ -7,16 +10,18 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 HOST = torch.device("cpu")
+# These operations may copy data between devices.
 _COPIES = {"to", "copy_", "tensor"}
 _INDEXING = {"__getitem__", "__setitem__"}
-# These need a tensor's values on the host.
+# These operations need a tensor's values on the host.
 _READS = {"item", "tolist", "numpy", "nonzero", "unique", "cpu", "__bool__", "__int__", "__float__", "__index__"}
 
 
 class StandInDevices(TorchFunctionMode):
-    """Fails an operation that mixes devices, and lists in `waits` each one that would make the host wait for a GPU.
+    """Raises AssertionError for an operation that mixes devices, and records host-device synchronisations.
 
-    All tensors really lie on the CPU. A tensor's "home" is the device that it pretends to be on.
+    `waits` lists the name of each operation that would make the host wait for a real GPU. All tensors really lie on
+    the CPU. A tensor's "home" is the device that it pretends to be on.
     """
 
     def __init__(self):
@@ -34,7 +39,7 @@ class StandInDevices(TorchFunctionMode):
             if attribute == "is_cpu":
                 return self._home_of(arguments[0]) == HOST
 
-        leaves = tree_leaves((arguments, keywords))
+        leaves = tree_leaves((arguments, keywords))  # These are all the arguments, with any nesting flattened.
         input_homes = self._input_homes(leaves)
         result_home = _result_home(leaves, input_homes)
         if name == "copy_":
@@ -43,6 +48,7 @@ class StandInDevices(TorchFunctionMode):
         if name in _COPIES:
             is_waiting = _crosses_to_or_from_host(input_homes, result_home) and not keywords.get("non_blocking")
         elif name in _INDEXING and result_home != HOST:
+            # A device tensor may be indexed with host tensors, but those must be uploaded, which makes the host wait.
             assert input_homes - {HOST} == {self._homes.get(arguments[0])}, f"{name} mixes {input_homes}"
             is_waiting = HOST in input_homes or _has_list_or_mask(arguments[1])
         else:
@@ -53,7 +59,7 @@ class StandInDevices(TorchFunctionMode):
 
         result = function(*arguments, **keywords)
         if name == "to" and input_homes != {result_home}:
-            result = result.clone()  # On the CPU, `to` returned the tensor itself.
+            result = result.clone()  # `to` may have returned the same tensor, and one tensor cannot have two homes.
         if result_home != HOST and name != "cpu":
             for leaf in tree_leaves(result):
                 if isinstance(leaf, Tensor):
@@ -64,13 +70,16 @@ class StandInDevices(TorchFunctionMode):
         return self._homes.get(tensor, HOST)
 
     def _input_homes(self, leaves):
-        """Return the homes of the tensors among the arguments. A scalar on the host goes with any device."""
+        """Return the homes of the tensors among the arguments. Skip host scalars, which work with any device."""
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         return {self._home_of(tensor) for tensor in tensors if tensor.dim() > 0 or tensor in self._homes}
 
 
 def _result_home(leaves, input_homes):
-    """Return the device that the arguments name, or else that of the inputs, where any other wins over the host."""
+    """Return the device of an operation's result.
+
+    An explicit device argument decides. Otherwise it is the inputs' device, preferring any other device to the host.
+    """
     for leaf in leaves:
         if isinstance(leaf, torch.device):
             return leaf
@@ -80,9 +89,9 @@ def _result_home(leaves, input_homes):
 
 
 def _crosses_to_or_from_host(input_homes, result_home):
-    sources = input_homes or {HOST}
-    ends = sources | {result_home}
-    return len(ends) > 1 and HOST in ends
+    sources = input_homes or {HOST}  # With no tensor inputs, as in `torch.tensor([1])`, the data is on the host.
+    devices = sources | {result_home}
+    return len(devices) > 1 and HOST in devices
 
 
 def _has_list_or_mask(index):

@@ -1,4 +1,4 @@
-"""One server on loopback that plays S3, Google Cloud Storage and the Hugging Face hub, over a dict of files.
+"""A local HTTP server that mocks S3, Google Cloud Storage and the Hugging Face hub. It serves a dict of files.
 
 The bucket is named "bucket", and the hub's repositories belong to "team".
 """
@@ -13,8 +13,9 @@ from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlparse
 
 COMMIT = "c" * 40
-UNSERVED_COMMIT = "d" * 40  # The API of the repository team/mirrored names it, but its files are not there.
-FORBIDDEN = "forbidden"  # While a file has this name, every request gets a 403.
+# The hub's API reports this as the latest commit of team/mirrored, but requests for its files get a 404.
+UNSERVED_COMMIT = "d" * 40
+FORBIDDEN = "forbidden"  # While the dict of files has this key, every request gets a 403.
 
 
 class Reply(NamedTuple):
@@ -27,7 +28,7 @@ NOT_FOUND = Reply(status=404)
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Answers as much of each service's protocol as the clients that batchrun uses need."""
+    """Implements only the parts of each service's protocol that batchrun's client libraries need."""
 
     protocol_version = "HTTP/1.1"
 
@@ -94,7 +95,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def s3(self, path):
         key = path.removeprefix("/bucket").lstrip("/")
-        if self.command == "POST":
+        if self.command == "POST":  # This starts or completes a multipart upload.
             tag = "InitiateMultipartUploadResult" if "uploads" in self.query else "CompleteMultipartUploadResult"
             return Reply(f"<{tag}><UploadId>1</UploadId></{tag}>".encode())
         if self.command == "PUT":
@@ -102,6 +103,7 @@ class Handler(BaseHTTPRequestHandler):
             return Reply()
         if key:
             return Reply(self.files[key]) if key in self.files else NOT_FOUND
+        # A request without a key lists the bucket.
         names = self.names_under(self.query.get("prefix", ""))
         items = "".join(f"<Contents><Key>{name}</Key><Size>{len(self.files[name])}</Size></Contents>" for name in names)
         return Reply(f"<ListBucketResult><KeyCount>{len(names)}</KeyCount>{items}</ListBucketResult>".encode())
@@ -118,10 +120,10 @@ class Handler(BaseHTTPRequestHandler):
         return Reply({"access_token": "mock", "expires_in": 999, "token_type": "Bearer", "email": "mock", "scopes": []})
 
     def google(self, path):
-        if self.command == "POST":  # It starts an upload, which then goes to the Location.
+        if self.command == "POST":  # This starts an upload. The client then sends the data to the Location URL.
             name = self.query.get("name") or json.loads(self.body)["name"]
             return Reply({}, headers={"Location": f"http://{self.headers['Host']}/upload/storage/v1/b/bucket/o/{name}"})
-        key = path.partition("/o/")[2]
+        key = path.partition("/o/")[2]  # An object's path ends in /o/NAME. A path without that lists the bucket.
         if self.command == "PUT":
             self.files[key] = self.body
         if "/o/" not in path:
@@ -148,8 +150,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.hub_tree(folder=tree[1])
         if "/paths-info/" in path:
             return self.hub_paths_info()
-        is_ahead_of_files = "/team/mirrored" in path and COMMIT not in path  # As a mirror's API can be.
-        return Reply({"id": "team/data", "sha": UNSERVED_COMMIT if is_ahead_of_files else COMMIT})
+        # Any other path asks for the repository's details. A mirror's API can report a commit whose files it lacks.
+        reports_unserved_commit = "/team/mirrored" in path and COMMIT not in path
+        return Reply({"id": "team/data", "sha": UNSERVED_COMMIT if reports_unserved_commit else COMMIT})
 
     def hub_download(self, name):
         if name not in self.files:

@@ -1,7 +1,7 @@
-"""The parameters that the oldest supported torch gives the CUDA-only calls that we make.
+"""The signatures, in the oldest supported torch, of the CUDA-only functions that batchrun calls.
 
 No test without a GPU runs those calls, so their arguments are checked against these signatures.
-To read them from its wheel: python -m tests.support.torch_signatures WHEEL
+To regenerate the JSON file from that version's wheel: python -m tests.support.torch_signatures WHEEL
 """
 
 import ast
@@ -14,13 +14,15 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 FILE = Path(__file__).with_name("torch-2.11-signatures.json")
+# This maps each function's name to its parameters. It is empty until the file has been generated.
 OLDEST = json.loads(FILE.read_text()) if FILE.exists() else {}
-# We also call methods of what those calls return. This gives the class by the name of the variable that holds it.
+# We also call methods on CUDA objects, as in `graph.replay()`. The source text does not show an object's class, so this
+# maps each variable that holds one to its class.
 _CLASS_BY_VARIABLE = {"self._arrived": "Event", "graph": "CUDAGraph"}
 
 
 class CudaCall(NamedTuple):
-    name: str  # Within torch.cuda, such as "Event.record".
+    name: str  # The name is relative to torch.cuda, as in "Event.record".
     num_positional: int
     keywords: list[str]
 

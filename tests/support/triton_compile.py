@@ -1,6 +1,8 @@
-"""Compiles every Triton kernel for a card that is not here, with the arguments of its real launches.
+"""Compiles every Triton kernel for a given GPU architecture, with realistic arguments. No GPU is needed.
 
-python -m tests.support.triton_compile CAPABILITY prints each launch's bytes of shared memory and of spills, as JSON.
+Usage: python -m tests.support.triton_compile CAPABILITY
+
+It prints, as JSON, each compiled kernel's bytes of shared memory and of spilled registers.
 """
 
 import gc
@@ -30,12 +32,12 @@ def spilled_bytes(cubin):
 
 
 def compile_in_place_of_launching(capability):
-    """Make every launch only compile its kernel, and return a dict that collects what each one uses."""
+    """Make every launch only compile its kernel, and return a dict that collects each kernel's memory use."""
     usage_by_kernel = {}
     launch = triton.JITFunction.run
 
     def compile_only(kernel, *arguments, **options):
-        options["warmup"] = True
+        options["warmup"] = True  # In Triton, a warm-up compiles the kernel without running it.
         compiled = launch(kernel, *arguments, **options)
         usage_by_kernel[f"{kernel.__name__} {compiled.hash}"] = {
             "shared_bytes": compiled.metadata.shared,
@@ -43,6 +45,7 @@ def compile_in_place_of_launching(capability):
         }
 
     triton.JITFunction.run = compile_only
+    # Triton asks its driver which GPU to compile for, so give it a fake one.
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, warp_size=32),
         get_current_device=lambda: 0,
@@ -53,7 +56,10 @@ def compile_in_place_of_launching(capability):
 
 
 def exercises_for(capability, head_dim):
-    """Return the start-up check's calls of the Triton kernels, for a typical model with heads of this size."""
+    """Return an object with one generator method for each operation, which calls its kernels on sample inputs.
+
+    It comes from the kernel self-check that batchrun runs at start-up. The inputs fit a typical model with `head_dim`.
+    """
     major_version = capability // 10  # 90 stands for compute capability 9.0.
     card = Card(major_version, processors=100)
     heads = (TYPICAL.num_heads, TYPICAL.num_kv_heads, head_dim)
@@ -67,7 +73,8 @@ def main(capability):
         exercise = getattr(exercises_for(capability, head_dim=128), operation)
         list(exercise())  # It is a generator, so nothing is launched until it is read.
     for head_dim in (64, 256):
-        # The first launch of attention has both tilings. Others only vary how integers are specialised.
+        # The first attention call compiles both tile configurations, for many queries and for few. Later calls differ
+        # only in how Triton specialises integer arguments, so skip them.
         next(exercises_for(capability, head_dim).plan_attention())
     print(json.dumps(usage_by_kernel))
 

@@ -1,4 +1,7 @@
-"""Queries of every kind that --engine vllm takes, and what it means to agree with our own engine on them."""
+"""Queries of every kind that --engine vllm supports, and a check that its answers match those of batchrun's engine.
+
+A query with choices is a "decision", and any other query is a "generation".
+"""
 
 import json
 
@@ -49,7 +52,7 @@ def every_kind():
         _decision(scoring="letter"),
         _decision(scoring="name"),
         _decision(scoring="text"),
-        _decision(scoring="text"),
+        _decision(scoring="text"),  # The same query again, so that its prompt can come from the prefix cache.
         _decision([prose(1, 70), prose(2, 50)], scoring="text"),
         _decision([prose(1, 70), prose(3, 50)], scoring="text"),  # The first option's tokens are cached by this time.
         _decision(rotations=3),
@@ -58,7 +61,8 @@ def every_kind():
         _decision(reason=4, scoring="name"),
         _decision(long="chunks", chunk_tokens=200, overlap=8, words=300),
     ]
-    # It reads other log-probabilities than the decisions before it, so it has to wait for them.
+    # This needs the top tokens' log-probabilities, whereas the decisions need those of specific tokens. vLLM cannot
+    # return both kinds in one batch, so this query has to wait for the decisions.
     late_generation = ask(prose(3, 9), max_tokens=6, logprobs=2)
     return [*mixed_queries(), *generations, *decisions, late_generation]
 
@@ -72,5 +76,7 @@ def assert_agree(answers, expected_answers):
         for name in _CLOSE_COLUMNS:
             assert getattr(answer, name) == pytest.approx(getattr(expected, name), abs=_TOLERANCE), (index, name)
         for top, expected_top in zip(answer.top_logprobs or [], expected.top_logprobs or [], strict=True):
-            close = [entry | {"logprob": pytest.approx(entry["logprob"], abs=_TOLERANCE)} for entry in expected_top]
-            assert top == close, index
+            approximate_top = [
+                entry | {"logprob": pytest.approx(entry["logprob"], abs=_TOLERANCE)} for entry in expected_top
+            ]
+            assert top == approximate_top, index

@@ -1,6 +1,7 @@
 """A stand-in for vLLM's backend, with vLLM's limits and with logits from transformers.
 
-It lets tests run batchrun's side of --engine vllm where vLLM is not installed.
+It lets tests run batchrun's side of --engine vllm where vLLM is not installed. A "call" is one request to vLLM, and
+its "name" is its request id.
 """
 
 import math
@@ -14,7 +15,7 @@ from batchrun.runtime.models.config import read_config
 from tests.support.engines import Reference, load_config_of
 
 BLOCK_TOKENS = 16  # The prefix cache holds only whole blocks.
-MAX_CHOSEN_TOKENS = 128
+MAX_CHOSEN_TOKENS = 128  # vLLM accepts at most this number of ids in `logprob_token_ids`.
 
 
 def engine_on_stand_in(model):
@@ -33,7 +34,7 @@ class StandIn:
         self.max_length = self.config.max_length
         self.model = Reference(folder).model
         self.tokenizer = llguidance.LLTokenizer(str(folder / "tokenizer.json"), eos_token=2)
-        self.running = {}  # Each call's settings and the generator of its outputs, by name.
+        self.running = {}  # This maps each call's name to its settings and the generator of its outputs.
         self.cached_prefixes = set()
         self.added = []  # The settings of every call so far.
 
@@ -49,15 +50,18 @@ class StandIn:
 
     def step(self):
         batch = list(self.running.values())[: self.max_batch]
-        reads_likeliest = any(settings.get("logprobs") for settings, _ in batch)
-        reads_chosen = any("logprob_token_ids" in settings for settings, _ in batch)
-        assert not (reads_likeliest and reads_chosen), "vLLM cannot give both in one batch"
+        wants_top_logprobs = any(settings.get("logprobs") for settings, _ in batch)
+        wants_specific_logprobs = any("logprob_token_ids" in settings for settings, _ in batch)
+        assert not (wants_top_logprobs and wants_specific_logprobs), "vLLM cannot give both in one batch"
         outputs = [next(generator) for _, generator in batch]
         self.abort([output.name for output in outputs if output.is_finished])
         return outputs
 
     def choose(self, scores, prompt, written, settings, matcher):
-        """Return the likeliest token, after changing `scores` by the biases, the penalties and the grammar."""
+        """Apply the logit biases, the penalties and the grammar to `scores` in place, and return the likeliest token.
+
+        `written` holds the tokens generated so far, and `matcher` is the grammar's state, or None without a grammar.
+        """
         for token, bias in (settings.get("logit_bias") or {}).items():
             scores[token] += bias
         seen = list({*prompt, *written})
@@ -68,12 +72,13 @@ class StandIn:
         if matcher:
             is_allowed = torch.tensor(list(matcher.compute_logit_bias())) != 0
             scores[: len(is_allowed)][~is_allowed] = -math.inf
-            scores[len(is_allowed) :] = -math.inf
+            scores[len(is_allowed) :] = -math.inf  # The model's vocabulary can be larger than the tokenizer's.
             matcher.consume_token(int(scores.argmax()))
         return int(scores.argmax())
 
     def _use_cache(self, prompt, settings):
         """Put the prompt's blocks into the prefix cache, and return how many of its tokens were there before."""
+        # The range stops short of the whole prompt, because its last token must always be computed.
         prefixes = [tuple(prompt[:end]) for end in range(BLOCK_TOKENS, len(prompt), BLOCK_TOKENS)]
         num_cached = BLOCK_TOKENS * sum(prefix in self.cached_prefixes for prefix in prefixes)
         self.cached_prefixes.update(prefixes)
@@ -106,7 +111,10 @@ class StandIn:
 
 
 def _prompt_logprobs(prompt, logprobs, num_cached):
-    """Return the log-probability of each token but the first. As in vLLM, those from cached tokens mean nothing."""
+    """Return {token: log-probability} for each prompt token after the first.
+
+    As in vLLM, the values at cached positions are invalid. Here they are 0.
+    """
     by_position = []
     for position, token in enumerate(prompt[1:]):
         is_cached = position < num_cached

@@ -1,7 +1,7 @@
-"""`python -m MODULE` without its seconds of imports: the process is forked from a server that has done them.
+"""A fast replacement for `python -m MODULE`, which forks from a "warm" server that has already done the slow imports.
 
-Run as a script, this is the client. It hands over its arguments, environment and file descriptors, and ends as the
-fork does. Signals do not reach the fork, so tests of those start their processes afresh.
+Run as a script, this file is the client. It sends its arguments, environment and file descriptors to the server's fork,
+and exits with the fork's status. It does not forward signals, so tests of signal handling must start a fresh process.
 
 The client must start quickly, so whatever only the server needs is imported inside its functions.
 """
@@ -13,6 +13,8 @@ import socket
 import sys
 
 JOB_MODULES = ["batchrun.cli.main", "batchrun.jobs.run", "numpy.ma", "tqdm", "multiprocessing.synchronize"]
+# Each kind of server imports these modules. "models" is for jobs that load a model, and "stand-ins" is for jobs whose
+# workers answer without one.
 PRELOADED = {
     "models": [
         *JOB_MODULES,
@@ -29,12 +31,16 @@ _MAX_MESSAGE_BYTES = 1 << 20
 
 
 def client_command(address):
-    """Return what takes the place of `python -m`, for the server at this socket."""
+    """Return the command to use in place of `python -m`, for the server at this socket address."""
+    # -I (isolated mode) and -S (no `site` import) keep Python's start-up short.
     return [sys.executable, "-I", "-S", __file__, address]
 
 
 def serve(descriptor, kind):
-    """Import the modules of this kind, then fork for each client of the listening socket, until stdin is closed."""
+    """Import the modules in `PRELOADED[kind]`, then fork once for each client, until stdin is closed.
+
+    `descriptor` is the file descriptor of a socket that is already listening.
+    """
     import gc
     import importlib
     import select
@@ -45,9 +51,10 @@ def serve(descriptor, kind):
     quiet_libraries()
     for module in PRELOADED[kind]:
         importlib.import_module(module)
-    gc.freeze()  # A collection in a fork would touch, and so copy, every page.
+    gc.freeze()  # A garbage collection in a fork would touch, and so copy, every memory page.
     listener = socket.socket(fileno=descriptor)
-    process.WORKER_COMMAND[:-1] = client_command(listener.getsockname())  # A job's workers start warm too.
+    # Fork a job's workers from this server too. The command's last item, the worker's module name, is kept.
+    process.WORKER_COMMAND[:-1] = client_command(listener.getsockname())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Forks that have ended leave no zombies.
     while True:
         readable, _, _ = select.select([sys.stdin, listener], [], [])
@@ -68,9 +75,9 @@ def _run_for(client):
     import threading
     import traceback
 
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Undo the server's setting, so that we can wait for our children.
     _take_place_of(client)
-    threading.Thread(target=_end_with, args=[client], daemon=True).start()
+    threading.Thread(target=_exit_on_disconnect, args=[client], daemon=True).start()
     status = 0
     try:
         runpy.run_module(sys.argv[0], run_name="__main__")
@@ -96,18 +103,20 @@ def _take_place_of(client):
     for stream in _STANDARD_STREAMS:
         os.dup2(descriptors[stream], stream)
     if len(descriptors) > len(_STANDARD_STREAMS):
-        sys.argv[1] = str(descriptors[-1])  # The worker's connection has another number in this process.
+        # A worker's first argument is the descriptor of its connection, which has a different number in this process.
+        sys.argv[1] = str(descriptors[-1])
 
 
-def _end_with(client):
-    """End this process when the client has gone, as it has after a kill."""
+def _exit_on_disconnect(client):
+    """Exit this process when the client disconnects, for example because it was killed."""
     if not client.recv(1):
         os._exit(0)
 
 
 def _run_client(address, arguments):
-    """Have the server run `python -m` with these arguments, and end in the same way as its fork."""
+    """Have the server run `python -m` with these arguments, and exit with the same status as its fork."""
     is_worker = arguments[0].endswith("worker")
+    # A worker's first argument is the descriptor of its connection to the parent, so the fork needs that too.
     connections = [int(arguments[1])] if is_worker else []
     message = marshal.dumps((arguments, os.getcwd(), dict(os.environ)))
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:

@@ -1,4 +1,6 @@
-"""In a task, a cell of text counts as the number, date or truth value that it spells, or the row says why not.
+"""Tests that a task's templates treat a text cell as the number, date or truth value that it spells.
+
+If the cell is ambiguous or invalid, its row gets an error that explains why.
 
 A task is a file of Jinja templates that turn each row of a table into requests. Its `where` filters the rows, and its
 `gold` names the right answer. `earlier_rules` reads a table as release 0.3 did.
@@ -18,10 +20,10 @@ from tests.support.manifests import requests_of
 
 @pytest.fixture
 def queries_of(tmp_path):
-    """A function that returns a task's query, or else its error, for each row by number."""
+    """Return a function that applies a task to rows, and maps each row's number to its query or its error."""
 
     def queries_of(task, rows, delimiter=",", **reading):
-        """Read the rows from a CSV file, or without a delimiter from JSON Lines."""
+        """Write the rows as CSV, or as JSON Lines if `delimiter` is None, and read them back through the task."""
         rows = [{"id": number} | row for number, row in enumerate(rows)]
         path = tmp_path / ("rows.csv" if delimiter else "rows.jsonl")
         if delimiter:
@@ -42,7 +44,7 @@ def queries_of(tmp_path):
 def printed(queries_of):
     def printed(template, a="", b="", delimiter=",", **reading):
         """Return what the template prints for a row of these two cells, or else the row's error."""
-        task = {"prompt": ">" + template}  # The mark keeps the prompt from being empty.
+        task = {"prompt": ">" + template}  # The ">" keeps the prompt from being empty.
         query = queries_of(task, [{"a": a, "b": b}], delimiter, **reading)[0]
         if isinstance(query, RowError):
             return query.describe("")
@@ -57,11 +59,11 @@ def printed(queries_of):
         ("{{ a + b }} {{ a - b }} {{ a * 2 }} {{ a / b }} {{ -a }} {{ b % a }}", "9", "10", "19 -1 18 0.9 -9 1"),
         ("{{ a + b }}", "0.1", "0.2", "0.3"),
         ("{{ a + b }}", "$1,200.50", "(200)", "1000.5"),
-        ("{{ a + b }}", "$2,000", "\uff11\uff0e\uff15", "2001.5"),
+        ("{{ a + b }}", "$2,000", "\uff11\uff0e\uff15", "2001.5"),  # `b` is 1.5 in full-width characters.
         ("{{ a > b }} {{ a|trim < b|trim }} {{ 1 < a < b }} {{ a < '10' }}", "9", "10", "False True True True"),
         ("{{ a == b }} {{ a == 1.5 }} {{ a in [1.5] }} {{ a == '1.5' }}", "1.50", "1.5", "True True True False"),
         ("{{ a == b }} {{ a == 7 }} {{ b in range(9) }}", "007", "7", "False True True"),
-        ("{{ a == b }}", "9007199254740993", "9007199254740992", "False"),
+        ("{{ a == b }}", "9007199254740993", "9007199254740992", "False"),  # These would be equal as floats.
         ("{{ [a, b]|max }} {{ [b, a]|sort }} {{ [a, b]|sum }}", "9", "10", '10 ["9", "10"] 19'),
         ("{{ [a, b]|min }} {{ [a, b]|sum }} {{ a < b }} {{ a|float > 1 }}", "", "10", "10 10 False False"),
         ("{{ [a, b]|select('gt', 9)|list }} {{ a is odd }}", "9", "10", '["10"] True'),
@@ -104,6 +106,7 @@ def test_a_cell_counts_by_value(printed, template, a, b, expected):
         ("{{ a > '2024-01-15' }}", "last week", "", ",", "cannot be compared as a date"),
         ("{% if a %}VIP{% endif %}", "no", "", ",", 'write a == "yes", or a != ""'),
         ("{{ a + b }}", "020", "7946", ",", "write a ~ b to join them"),
+        # With no delimiter the file is JSON Lines, where a string of digits may well be meant as text.
         ("{{ a + b }}", "415", "5551234", None, "write a ~ b to join them"),
         ("{{ 'art' in a }}", '["party"]', "", ",", "only as a part of an item"),
     ],
@@ -115,6 +118,7 @@ def test_a_cell_without_one_value_is_named_with_the_remedy(printed, template, a,
 
 
 def test_a_point_is_doubtful_only_among_semicolons_and_only_if_it_matters(printed):
+    """In a semicolon-separated file, "1.500" may be 1.5 or 1500. That is no error if both give the same result."""
     assert printed("{{ a > 100 }}", "1.500") == "False"
     assert printed("{{ a > 1 }} {{ a|number(',') }} {{ b * 2 }}", "1.500", "2,25", delimiter=";") == "True 1500 4.5"
 
@@ -123,20 +127,21 @@ def test_where_gives_an_error_row_and_does_not_leave_out_a_doubtful_cell(queries
     rows = [{"amount": cell} for cell in ("1.500", "NaN", "99,5", "100,5", "")]
     queries = queries_of({"where": "amount > 100", "prompt": "p"}, rows, delimiter=";")
     is_error_by_row = {number: type(query) is RowError for number, query in queries.items()}
-    assert is_error_by_row == {0: True, 1: True, 3: False}
+    assert is_error_by_row == {0: True, 1: True, 3: False}  # `where` filters out row 2 (99.5) and row 4 (empty).
 
 
 @pytest.mark.parametrize("condition", ["a > b", "a + b >= 3 and not flag", "flag or a == b", "[a, b]|max * 2 < 9"])
 def test_where_takes_the_rows_that_python_takes_by_their_typed_values(queries_of, condition):
-    draw = random.Random(0).choice
+    pick = random.Random(0).choice
     numbers = [-10, -2.5, 0, 0.5, 2, 2.0, 9, 10, 100, 1e-05]
-    rows = [{"a": draw(numbers), "b": draw(numbers), "flag": draw([True, False])} for _ in range(100)]
+    rows = [{"a": pick(numbers), "b": pick(numbers), "flag": pick([True, False])} for _ in range(100)]
     in_python = condition.replace("[a, b]|max", "max(a, b)")
     expected = [number for number, row in enumerate(rows) if eval(in_python, {}, row)]
     assert list(queries_of({"where": condition, "prompt": "p"}, rows)) == expected
 
 
 def test_an_earlier_output_is_read_with_the_prompts_that_it_has(printed, queries_of):
+    """Release 0.3 joined and compared two cells as text. Its outputs must be read that way to get the same prompts."""
     assert printed("{{ a + b }} {{ a > b }}", "9", "10", earlier_rules=True) == "910 True"
     rows = [{"a": "NaN"}, {"a": "200"}]
     assert list(queries_of({"where": "a > 100", "prompt": "p"}, rows, earlier_rules=True)) == [1]

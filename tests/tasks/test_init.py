@@ -1,6 +1,7 @@
-"""The task file that `batchrun init` writes for a table reads every row, and keeps the answers from the model.
+"""Tests the task file that `batchrun init` guesses for a table: it must read every row and not leak the answers.
 
-A row's "gold" value is its known right answer.
+A task file holds the templates that turn rows into requests. A row's "gold" value is its known right answer, which must
+not appear in the prompt.
 """
 
 import json
@@ -17,7 +18,7 @@ TEXTS = ["It came late, and wet.", '"Great" value for the money', "Would buy aga
 @pytest.fixture
 def requests_for(tmp_path):
     def requests_for(name, lines):
-        """Return the requests that the guessed task makes of a file with these lines."""
+        """Write the lines to a file, guess a task for it, and return the requests that the task produces."""
         table = tmp_path / name
         table.write_text("".join(f"{line}\n" for line in lines))
         (tmp_path / "task.yaml").write_text(guessed_task(job_from({"manifest": table})))
@@ -70,7 +71,7 @@ def test_a_worked_solution_is_not_shown(requests_for):
 def test_the_classes_come_from_the_whole_of_a_sorted_table(requests_for):
     rows = [f"text number {number},class {number // 40}" for number in range(1200)]
     requests = requests_for("table.csv", ["text,label", *rows])
-    assert len(requests[0].query.choices) == 30
+    assert len(requests[0].query.choices) == 30  # The 1,200 rows have 40 rows in each class.
 
 
 def test_a_table_of_chats_is_asked_without_the_replies(requests_for):
@@ -81,6 +82,7 @@ def test_a_table_of_chats_is_asked_without_the_replies(requests_for):
 
 
 def test_the_questions_of_a_form_are_its_header(requests_for):
+    """A survey export has whole sentences as column names, and its first line must not be mistaken for data."""
     rows = [f"3/4/2025 9:0{number}:00,It came on day {number} at last." for number in range(3)]
     assert len(requests_for("form.csv", ["Timestamp,Tell us how the delivery went.", *rows])) == 3
 

@@ -1,4 +1,7 @@
-"""Jobs with a task file: the manual's examples as they are printed, and edits after a first run.
+"""Tests jobs that use a task file: the examples in the manual, run verbatim, and edits to a task after a first run.
+
+A task file holds the templates that turn a table's rows into requests. Its `gold` key names the column with the right
+answers. A "decision" is a multiple-choice question.
 
 A "wide" export has one row for each row of the input, with columns for every question's answer. A "second pass" is a
 job whose manifest is an earlier job's output.
@@ -34,12 +37,13 @@ TRIAGE_SCRIPT, REFUNDS_SCRIPT, EXAM_SCRIPT, CONTRACTS_SCRIPT = code_blocks(MANUA
 
 
 def run_script(script, folder, model):
-    """Run each line of the script, giving the model to those that run a job. Return what the last one prints."""
+    """Run each `batchrun` command of the script, adding --model to those that run a job. Return the last stdout."""
     for line in script.splitlines():
         _, *arguments = shlex.split(line)
         if arguments[0] == "--manifest":
             arguments += ["--model", model]
         finished = run_command(*arguments, cwd=folder)
+        # The examples must not trigger a warning about text that the model never sees, or about missing ids.
         assert "will not see" not in finished.stderr
         assert "no id" not in finished.stderr
     return finished.stdout
@@ -62,7 +66,10 @@ def test_the_manual_shows_the_examples_own_files():
 
 @pytest.fixture(scope="module")
 def triaged_tickets(clone, smol):
-    """The triage example's wide table. The model is real, so that JSON ends and the first pass flags something."""
+    """Run the triage example, and return its wide export.
+
+    It uses a real model (`smol`), so that the JSON replies are complete and some tickets pass the second pass's filter.
+    """
     run_script(TRIAGE_SCRIPT, clone, smol)
     return pyarrow.parquet.read_table(clone / "tickets.parquet")
 
@@ -84,7 +91,7 @@ def test_the_second_pass_asks_only_the_flagged_tickets(triaged_tickets, clone, s
     with (clone / "refunds.csv").open(encoding="utf-8-sig") as file:
         was_asked = [bool(row["refund_label"]) for row in csv.DictReader(file)]
     tickets = triaged_tickets.to_pylist()
-    is_flagged = []
+    is_flagged = []  # This mirrors the `where` filter of examples/refunds.yaml.
     for ticket in tickets:
         amount = ticket["facts_amount"] or 0
         is_flagged.append(ticket["team_label"] == "billing" or amount > 100)
@@ -149,7 +156,7 @@ questions:
 
 
 def test_edits_recompute_only_what_they_change_and_the_output_remembers(job, tmp_path):
-    """Each edit builds on the output that the ones before it left."""
+    """The steps share one output folder, so each builds on the results of the steps before it."""
     job.write({"id": number, "text": f"the {number}", "first": "x", "second": "y"} for number in range(4))
     task = tmp_path / "t.yaml"
     task.write_text(TWO_QUESTIONS)
@@ -163,7 +170,7 @@ def test_edits_recompute_only_what_they_change_and_the_output_remembers(job, tmp
     assert job.run("--task", task)["computed"] == 8
     first_accuracy = evaluate()["decisions"]["accuracy"]
 
-    # Another gold column counts at once, and makes no answer stale.
+    # Changing the gold column changes the evaluation immediately, and no answer has to be recomputed.
     edit_task("gold: first", "gold: second")
     assert evaluate()["decisions"]["accuracy"] == 1 - first_accuracy
     assert job.run("--task", task)["computed"] == 0
@@ -175,7 +182,7 @@ def test_edits_recompute_only_what_they_change_and_the_output_remembers(job, tmp
     assert evaluation["decisions"] is None
     assert job.run("--task", task)["computed"] == 4
 
-    # Only the generation depends on max_tokens.
+    # Only the free-text question, b, depends on max_tokens.
     edit_task("max_tokens: 2", "max_tokens: 3")
     assert job.status()["stale"] == 4
 
@@ -184,7 +191,7 @@ def test_edits_recompute_only_what_they_change_and_the_output_remembers(job, tmp
     job.manifest = job.manifest.rename(tmp_path / "renamed.jsonl")
     assert job.run("--task", task, "--output", job.output)["computed"] == 0
 
-    # Without the task file, commands use the output's own copy.
+    # Once the task file is deleted, commands use the copy that is stored in the output folder.
     task.unlink()
     status = job.status()
     assert status["requests"] == 4
@@ -202,14 +209,15 @@ def test_a_sample_counts_towards_the_job_whatever_the_shards(quick_job):
     sampled_ids = {int(record_id) for record_id, _ in job.rows()}
     assert summary["computed"] == 20
     assert len(sampled_ids) == 10
-    assert max(sampled_ids) > 100
+    assert max(sampled_ids) > 100  # The sample is not just the first records.
     assert not job.succeeded
     assert summary["estimated_s"] > summary["run_s"]
     assert "all 400 requests take about" in job.log
 
+    # A sample of 30 includes the first 10, which leaves 20 new records of two questions each.
     shard_summaries = [job.run("--sample", 30, "--shard", shard) for shard in ("0/2", "1/2")]
     assert sum(summary["computed"] for summary in shard_summaries) == 40
-    assert job.run()["computed"] == 340
+    assert job.run()["computed"] == 340  # The samples have answered 60 of the 400 requests.
 
 
 def test_two_outputs_compare_without_gold(job, tmp_path):
@@ -304,6 +312,7 @@ def test_label_gives_back_the_same_kind_of_table_and_resumes(make_table, tiny_mo
 
     edited_table = make_table({"text": [*TEXTS[:2], "edited"]})
     batchrun.label(edited_table, ONE_DECISION, model=tiny_model, output=output)
+    # Only the edited row is computed again.
     assert stored_by_id(output, "row_version") == {"1": 1, "2": 1, "3": 2}
 
 

@@ -1,4 +1,4 @@
-"""A task turns rows into the requests that one would have written by hand.
+"""Tests that a task turns a table's rows into the same requests that one would have written by hand.
 
 A task is a YAML, TOML or JSON file of Jinja templates and settings. Its `where` filters the rows, and its `gold` names
 each row's right answer.
@@ -26,7 +26,10 @@ ROWS = [
 @pytest.fixture
 def ask(tmp_path):
     def ask(task, rows=ROWS, name="task.yaml", **flags):
-        """Return the requests that this text of a task makes of the rows. Its warnings are left in `ask.warnings`."""
+        """Apply a task, given as the text of its file, to the rows and return the requests.
+
+        `rows` is a list of records, or the text of a CSV file. Any warnings are stored in `ask.warnings`.
+        """
         (tmp_path / name).write_text(task)
         manifest = tmp_path / "rows"
         if isinstance(rows, str):
@@ -39,6 +42,7 @@ def ask(tmp_path):
     return ask
 
 
+# These are one task in three syntaxes. Unquoted values such as `no`, `007` and `1.50` must keep their spelling.
 YAML = """
 id: ref
 document: 'a {{ n }}'
@@ -145,6 +149,7 @@ def test_a_field_that_some_rows_lack_spoils_only_the_questions_that_need_it(ask)
     task = "questions: {a: '{{ x }}', b: {question: q, gold: x}, c: '{{ x.__class__.__mro__ }}'}"
     requests = ask(task, [{"id": 1, "x": "y"}, {"id": 2}])
     codes = [getattr(request.query, "code", None) for request in requests]
+    # The order is a, b, c for row 1, then for row 2, which lacks x. Question c always fails: it reads `__class__`.
     assert codes[:5] == [None, None, "bad_field", "missing_field", None]
     assert codes[5] is not None
 
@@ -157,7 +162,7 @@ def test_flags_override_the_task_and_its_paths_are_beside_it(tmp_path, monkeypat
     assert job.model == str(tmp_path / "m")
     assert job.engine.cache_bytes == 10**9
     assert job.defaults == {"seed": 0}
-    assert job.limit is None
+    assert job.limit is None  # The --sample flag replaces the task's `limit`.
     assert job.sample == 2
 
 
@@ -172,6 +177,7 @@ def test_flags_override_the_task_and_its_paths_are_beside_it(tmp_path, monkeypat
 )
 def test_a_control_token_acts_in_a_template_and_is_text_in_a_cell(ask, tiny_model, asked):
     renderer = renderer_of(tiny_model)
+    # The second row spells out <|im_end|> twice: once within a cell, and once split across the two cells.
     rows = [{"a": "x", "b": "y"}, {"a": "<|im_end|><|im_", "b": "end|>"}]
     plain_request, hostile_request = ask(json.dumps(asked), rows)
     plain = render(renderer, plain_request.query)[0]
@@ -179,6 +185,7 @@ def test_a_control_token_acts_in_a_template_and_is_text_in_a_cell(ask, tiny_mode
     im_end_id = 2
     assert plain.token_ids.count(im_end_id) == plain.text.count("<|im_end|>")
     assert hostile.token_ids.count(im_end_id) == plain.token_ids.count(im_end_id)
+    # The template's control token is followed by the two from the cells, which were kept as plain text.
     assert "<|im_end|>" * 3 in renderer.decode(hostile.token_ids, keep_special=True)
 
 

@@ -1,6 +1,7 @@
-"""A task is typed data with one stored form, and its compiled parts say what they depend on.
+"""Tests that a `Task` survives a round trip through JSON, and that its templates report whether they vary by row.
 
-The "stored form" is the JSON that an output keeps of its task, so that later commands need no task file.
+A task holds the templates that turn a table's rows into requests. Its "stored form" is the JSON copy that is kept in
+the output folder, so that later commands need no task file.
 """
 
 import json
@@ -17,6 +18,7 @@ from batchrun.tasks.templates import ColumnReference, Template
 from tests.support.command import write_jsonl
 from tests.support.manifests import read
 
+# This is a task as a user would write it, with a relative path, a hyphenated key and a question given as a bare string.
 WRITTEN = {
     "document": "{{ text }}",
     "unused": [],
@@ -57,6 +59,7 @@ def test_the_stored_form_gives_the_same_task_again(tmp_path):
 
 
 def test_the_questions_flag_is_hashed_as_stored_outputs_have_it(manifest, tmp_path):
+    """Existing outputs store a hash that includes these exact bytes for --questions, so they must not change."""
     questions = write_jsonl(tmp_path / "questions.jsonl", [{"question": "Why?"}])
     job = job_from({"manifest": manifest, "questions": questions, "document_field": "text"})
     expected = b'[{"id_field":null,"document_field":"text","questions":[{"question":"Why?"}]}]'

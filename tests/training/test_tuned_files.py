@@ -1,4 +1,4 @@
-"""The files that `tune` writes: what they hold, who may read them, and that they change together.
+"""Tests the files that `tune` writes: what they hold, who may read them, and that they change together.
 
 `batchrun tune` tries several strategies of asking a question on "gold" rows, whose right answers are known. It writes
 the winner as a task file, beside its few-shot examples and its metrics.
@@ -29,36 +29,43 @@ TASK = {"id": "key", "where": "key", "document": "{{ post.body }}", "questions":
 
 
 def letters_with_examples(job, examples_file):
-    """Return the strategy of lettered options with few-shot examples for the question `q`, and write its examples."""
+    """Return the strategy that asks question `q` with lettered options and few-shot examples.
+
+    The examples are written to `examples_file`.
+    """
     questions = gold_questions(job, Gold(specs=(), read_as=None))
-    graded = list(questions["q"].decisions)
-    rows = GoldRows("q", job.task_content.questions["q"], graded, reads_files=False)
+    rows_with_gold = list(questions["q"].decisions)
+    rows = GoldRows("q", job.task_content.questions["q"], rows_with_gold, reads_files=False)
     strategies = {strategy.name: strategy for strategy in strategies_for(job, rows, examples_file)}
     return strategies["letters, examples"]
 
 
-def gold_row(number, word):
+def gold_row(number, marker):
+    """Return a row with a known answer. The model never sees its email or its author, so no example may hold them."""
     return {
         "key": f"k{number}",
         "email": "a@b.org",
         "the item": "tea",
         "label": "AB"[number % 2],
-        "post": {"body": f"{word} {number}", "author": "Ada"},
+        "post": {"body": f"{marker} {number}", "author": "Ada"},
     }
 
 
-def write_tuned(folder, word):
-    """Write the task that `tune` would, had letters with examples won. The word marks its examples and its metrics."""
-    manifest = write_jsonl(folder / "gold.jsonl", [gold_row(number, word) for number in range(20)])
+def write_tuned(folder, marker):
+    """Write the files that `tune` would write to folder/out if the strategy "letters, examples" had won.
+
+    `marker` ("old" or "new") goes into the examples and the metrics, so that tests can tell which call wrote them.
+    """
+    manifest = write_jsonl(folder / "gold.jsonl", [gold_row(number, marker) for number in range(20)])
     manifest.chmod(0o600)
     (folder / "task.yaml").write_text(yaml.safe_dump(TASK))
     (folder / "out").mkdir(exist_ok=True)
     job = job_from({"manifest": (manifest,), "task": folder / "task.yaml"})
     tuned = TunedTask(job, folder / "out" / "tuned.yaml", ())
-    job = without_fits(job)
+    job = without_fits(job)  # As `tune` does, drop any fitted linear probes before building the strategies.
     strategy = letters_with_examples(job, folder / "scratch.jsonl")
     winner = SimpleNamespace(trial=SimpleNamespace(strategy=strategy), addition="", probe=None)
-    tuned.write(job, {"q": winner}, {}, Tuning(model=word, questions=[]))
+    tuned.write(job, {"q": winner}, {}, Tuning(model=marker, questions=[]))
 
 
 def stored_metrics(folder):
@@ -72,6 +79,7 @@ def tuned_job(folder):
 
 
 def example_words(folder):
+    """Return the markers (see `write_tuned`) of the examples that the tuned task in this folder uses."""
     return {example.query.document.split()[0] for example in tuned_job(folder).attachments.examples["q"]}
 
 
@@ -115,6 +123,7 @@ def test_examples_from_csv_keep_the_prompts_that_compute_with_cells(tmp_path):
     assert sorted(example.query.document for example in shown) == ["19", "20", "21", "22", "23"]
 
 
+# Three files are renamed into place: the examples, the metrics and the task.
 @pytest.mark.parametrize("failing_step", range(3))
 def test_a_retune_that_fails_or_is_killed_leaves_the_earlier_task_whole(tmp_path, monkeypatch, failing_step):
     write_tuned(tmp_path, "old")
@@ -135,6 +144,7 @@ def test_a_retune_that_fails_or_is_killed_leaves_the_earlier_task_whole(tmp_path
     assert contents(tmp_path / "out") == before
     assert example_words(tmp_path / "killed") == {"old"}
     metrics = stored_metrics(tmp_path / "killed")
+    # If the new metrics were already in place, they do not match the old task and are ignored.
     assert metrics is None or metrics.model == "old"
 
     write_tuned(tmp_path, "new")
@@ -144,7 +154,8 @@ def test_a_retune_that_fails_or_is_killed_leaves_the_earlier_task_whole(tmp_path
 
 @pytest.mark.slow
 def test_tune_refuses_a_tie_and_keeps_the_reading_that_it_was_given(tmp_path, tiny_model):
-    # With four choices, the labels 1 to 3 may count from 0 or from 1.
+    # With four choices, the labels 1 to 3 may count from 0 or from 1. So `tune` must ask for --gold-as, and then save
+    # that setting in the tuned task.
     records = [{"text": "the " * (number + 1), "label": 1 + number % 3} for number in range(20)]
     rows = write_jsonl(tmp_path / "gold.jsonl", records)
     question = {"question": "a", "choices": ["rent", "water", "year", "river"], "gold": "label"}

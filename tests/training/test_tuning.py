@@ -1,7 +1,8 @@
-"""From gold rows to a tuned task, and on through review and a second model, by the real commands.
+"""Tests tuning a task end to end with the real commands, then human review and a second pass with another model.
 
-"Gold" rows are those whose right answers are known. `batchrun tune` compares strategies of asking on them, which its
-report calls "ways". One is a linear probe on the model's hidden states, which task files call a "head".
+"Gold" rows are those whose right answers are known. `batchrun tune` uses them to compare strategies for asking a
+question, which its report calls "ways". One is a linear probe on the model's hidden states, which task files call a
+"head". A "wide" export has one row for each input row, with columns such as `q_label` for the question `q`.
 """
 
 import csv
@@ -38,7 +39,7 @@ def write_task(path, model, **keys):
 
 
 def printed(*arguments, **options):
-    """Run a command with --json, and return what it prints."""
+    """Run a command with --json, and return its parsed output."""
     return json.loads(run_command(*arguments, "--json", **options).stdout)
 
 
@@ -50,7 +51,7 @@ def exported(*arguments, **options):
 
 @pytest.fixture(scope="module")
 def tuning(tmp_path_factory, tiny_model):
-    """Tune a task on 70 gold rows, and return its folder and the comparison of its question."""
+    """Tune a task on 70 gold rows, and return its folder, the winning strategy's name and each strategy's score."""
     folder = tmp_path_factory.mktemp("tuned")
     gold = write_jsonl(folder / "gold.jsonl", rows_of(range(70)))
     task = write_task(folder / "task.yaml", tiny_model)
@@ -67,7 +68,7 @@ def tuned_folder(tuning, tmp_path):
 
 @pytest.fixture(scope="module")
 def folder_after_run(tuning, tmp_path_factory):
-    """Move the tuned task, and run it on its gold rows and 60 new ones."""
+    """Copy the tuned task to a new folder, run it on its 70 gold rows and 60 new ones, and return the folder."""
     folder = shutil.copytree(tuning.folder, tmp_path_factory.mktemp("run") / "moved")
     write_jsonl(folder / "all.jsonl", rows_of(range(130)))
     printed("--manifest", "all.jsonl", "--task", "tuned.yaml", cwd=folder)
@@ -83,17 +84,18 @@ def test_tune_finds_the_probe_that_a_random_model_needs(tuning):
 def test_an_expensive_strategy_is_dropped_after_the_first_round(tuning):
     reasoning = tuning.scores["letters, reasoning"]
     assert reasoning["note"] == "dropped"
-    assert reasoning["rows"] < 33
+    assert reasoning["rows"] < 33  # The first round has 32 rows.
 
 
 def test_a_strategy_costs_only_the_tokens_that_rows_do_not_share(tuning):
+    # Every row shares the few-shot examples, so they add nothing to the cost of a row.
     tokens = {name: score["tokens"] for name, score in tuning.scores.items()}
     assert tokens["names, examples"] < tokens["letters"] < tokens["letters, rotations"]
 
 
 def test_the_probe_is_judged_on_new_rows_alone_and_holds_there(folder_after_run):
     metrics = printed("evaluate", "--output", "all.results", cwd=folder_after_run)
-    assert metrics["seen_rows"] == 70
+    assert metrics["seen_rows"] == 70  # The probe was fitted on these rows, so they are not scored.
     assert metrics["decisions"]["rows"] == 60
     assert metrics["decisions"]["accuracy"] > 0.75
 
@@ -161,10 +163,12 @@ def test_examples_are_never_judged_and_the_prior_ignores_shards(tmp_path, tiny_m
         output = batchrun.run(rows, task=task, shard=shard).output
 
     metrics = printed("evaluate", "--output", output)
-    assert metrics["seen_rows"] == 6
+    assert metrics["seen_rows"] == 6  # Two rows for each of the three choices are examples, so they are not scored.
     assert metrics["decisions"]["rows"] == 14
 
     stored = {row["id"]: np.array(row["probabilities"]) for row in batchrun.read_results(output).to_pylist()}
+    # `prior: batch` divides each option's probability by its mean over the rows of both shards. A sum works as well as
+    # a mean here, because the result is normalised.
     prior = sum(stored.values())
     for row in exported("--output", output, "--wide"):
         corrected = stored[str(row["id"])] / prior
@@ -190,7 +194,8 @@ def test_a_first_pass_can_be_reviewed_overlaid_and_compared(tmp_path, tiny_model
 
 def check_review(output, wide, review):
     """Check that the least confident rows go out for review, and come back as gold values."""
-    by_confidence = sorted(wide[4:], key=lambda row: row["q_confidence"])
+    rows_without_gold = wide[4:]
+    by_confidence = sorted(rows_without_gold, key=lambda row: row["q_confidence"])
     least_confident = [str(row["id"]) for row in by_confidence[:5]]
     run_command("export", "--output", output, "--review", 5, "--to", review)
     with review.open(encoding="utf-8-sig") as file:
@@ -198,17 +203,18 @@ def check_review(output, wide, review):
     assert [row["batchrun_id"] for row in sheet] == least_confident
     assert "fill in" in run_command("evaluate", "--output", output, "--gold-file", review, status=2).stderr
 
+    # Act as a reviewer who accepts all five of the model's labels and reorders the rows.
     with review.open("w") as file:
         writer = csv.DictWriter(file, sheet[0])
         writer.writeheader()
         writer.writerows(row | {"q_reviewed": row["q_label"]} for row in reversed(sheet))
     metrics = printed("evaluate", "--output", output, "--gold-file", review)["decisions"]
     num_correct = 5 + sum(row["q_label"] == row["topic"] for row in wide)
-    assert metrics["rows"] == 9
+    assert metrics["rows"] == 9  # Four rows had gold values, and five have been reviewed.
     assert metrics["accuracy"] == num_correct / 9
 
     next_review = exported("--output", output, "--review", 99, "--gold-file", review)
-    assert len(next_review) == 7
+    assert len(next_review) == 7  # Only 7 of the 16 rows still lack a gold value.
     assert {row["batchrun_id"] for row in next_review}.isdisjoint(least_confident)
 
 
@@ -221,7 +227,7 @@ def run_second_pass(first_pass, wide, folder):
 
 
 def check_overlay(small, large, wide):
-    """Check that the second pass's answers take the place of the first's."""
+    """Check that answers from the second pass (`large`) replace those from the first (`small`) in an export."""
     second_answers = {row["id"]: row["choice"] for row in batchrun.read_results(large).to_pylist()}
     assert len(second_answers) == 6
     expected = []

@@ -1,7 +1,9 @@
-"""The parts of a task that --questions makes: questions of plain text, and a document that is one column.
+"""Implements the task behind --questions: fixed plain-text questions about a document that comes from one column.
 
-`compiled` puts them together, and `manifests/task_protocol.py` says what their methods and attributes are for. A slot
-is a name in braces, like {text}. Nothing fills it in here, so one that names a column is refused as a mistake.
+`compiled.py` assembles the task from these classes, and `manifests/task_protocol.py` documents their interface.
+
+A slot is a placeholder in braces, like {text}. These questions are not templates, so slots are never filled in. A slot
+that names a column is therefore refused as a mistake.
 """
 
 from dataclasses import dataclass
@@ -24,24 +26,25 @@ QUESTIONS_FLAG = "--questions"
 
 @dataclass
 class PlainQuestion:
-    """A question that is the same for every row. It is the parser's `TaskQuestion`."""
+    """A question that is the same for every row. It implements the `TaskQuestion` protocol."""
 
-    asked: Asked
-    origin_suffix: str
+    asked: Asked  # The parsed question.
+    origin_suffix: str  # Error messages append this to a row's location, like ", question 2".
     is_constant = True
 
     def ask(self, row: Fields, notation: Notation) -> Asked:
         return self.asked
 
     def trial(self) -> Asked:
+        """Return the question for validation before the run."""
         return self.asked
 
 
 class ColumnRows:
-    """Takes a row's id and document from two columns, and passes the others through. It is the parser's `TaskRows`."""
+    """Takes a row's id and document from two columns, and keeps the rest as metadata. It implements `TaskRows`."""
 
     def __init__(self, columns: Columns, slots: dict[str, str], advice: Advice) -> None:
-        """`slots` has what the questions have in braces. A row with such a column refuses the run."""
+        """Take the `slots` from `slots_of_job`. If a row has a column named like one of them, the run is refused."""
         self.columns = columns
         self.slots = slots
         self.required = columns.required(needs_document=True)
@@ -49,10 +52,10 @@ class ColumnRows:
         self.shown_columns = sorted(self.sought)
         self._advice = advice
         document_field = columns.document_field or ""
-        self._used_names = document_field.lower().split(".")  # post.body uses the column `post`.
+        self._used_names = document_field.lower().split(".")  # The dotted path `post.body` uses the column `post`.
 
     def split(self, row: Fields, source: Source, origin: str) -> Split:
-        """Return the row's id and document, its metadata, and the error if the document is empty."""
+        """Return (fields with the id and document, metadata, error). The error is None unless the document is empty."""
         if self.slots:
             adoption.refuse_slots_of_job(self.slots, row, origin)
         fields, metadata, _ = self.columns.split(row, passes_all=True)
@@ -65,7 +68,7 @@ class ColumnRows:
 
 
 def read_questions(path: Path) -> list[Fields]:
-    """Return the questions in a file of JSON or JSON Lines. A fault would spoil every row, so it refuses the run."""
+    """Read the questions from a JSON or JSON Lines file. An error would affect every row, so it raises Refusal."""
     if not path.is_file():
         raise Refusal(f"--questions {path} is not a file")
     try:
@@ -85,7 +88,7 @@ def read_questions(path: Path) -> list[Fields]:
 
 
 def plain_questions(items: list[Fields], defaults: Fields, earlier_rules: bool) -> list[PlainQuestion]:
-    """Return the questions of --questions, with their keys sorted as those of a record's own questions are."""
+    """Parse the items of --questions, in the same way as the `questions` list of a manifest record."""
     list_error = error_in_question_list({"questions": items})
     if list_error:
         raise Refusal(list_error.describe(QUESTIONS_FLAG))
@@ -93,14 +96,15 @@ def plain_questions(items: list[Fields], defaults: Fields, earlier_rules: bool) 
     questions = []
     for position, item in enumerate(items, 1):
         suffix = f", question {position}"
-        # There is always a document. A row's metadata has no say, so a column called `type` is the user's own.
+        # Every row will supply a document, so pass an empty placeholder. Pass no row metadata, so that a user's column
+        # called `type` is not taken for the question's type.
         asked = sorter.sort(item, position, QUESTIONS_FLAG + suffix, record_fields={"document": ""}, record_metadata={})
         questions.append(PlainQuestion(asked, suffix))
     return questions
 
 
 def slots_of_job(items: list[Fields], defaults: Fields) -> dict[str, str]:
-    """Return what the questions and --system have in braces."""
+    """Return the slots in the questions and system messages, as {lower-case name: name as written}."""
     texts = []
     for item in items:
         texts += [item.get("question"), item.get("system")]
@@ -108,5 +112,5 @@ def slots_of_job(items: list[Fields], defaults: Fields) -> dict[str, str]:
 
 
 def _as_object(item: Any) -> Any:
-    """Return a question that is only a text as an object, and any other as it is."""
+    """Wrap a string as {"question": string}, and return any other item unchanged."""
     return {"question": item} if type(item) is str else item

@@ -1,7 +1,9 @@
-"""A task file's question, compiled: its templates and expressions, and how they are filled in from a row.
+"""Compiles one question of a task file into Jinja templates and expressions, and fills them in from each row.
 
-`compiled` makes one for each question, and the record parser then calls `ask` for each row. A gold value is a row's
-right answer, which is stored in its metadata for `batchrun evaluate`. A folded name is one in lower case.
+`compiled.py` creates a `TemplateQuestion` for each question, and the record parser calls its `ask` for each row.
+
+A gold value is a row's correct answer, which is stored in its metadata for `batchrun evaluate`. A folded name is a
+column name that is trimmed and in lower case.
 """
 
 from typing import Any
@@ -20,19 +22,23 @@ from batchrun.tasks.templates import Expression, Template
 
 
 class TemplateQuestion:
-    """A question whose wording may differ from row to row. It is the parser's `TaskQuestion`."""
+    """A question whose wording may differ from row to row. It implements the `TaskQuestion` protocol."""
 
     def __init__(
         self, question_id: str, question: Question, *, system: str | None, attached: Fields, earlier_rules: bool
     ) -> None:
-        """`system` is the task's system message, and `attached` has the fields for the examples and the probe."""
+        """Compile the question, or raise Refusal if it is invalid.
+
+        `system` is the task-wide system message, which the question's own overrides. `attached` holds the request
+        fields for few-shot examples and a linear probe. `earlier_rules` selects the behaviour of releases up to 0.3.
+        """
         self.id = question_id or None
-        self.origin_suffix = place_of("", question_id)
-        where = place_of(THE_TASK, question_id)  # How a message names this question.
+        self.origin_suffix = place_of("", question_id)  # For example, ", question 'topic'".
+        where = place_of(THE_TASK, question_id)  # Error messages start with this.
         self._where = where
         self._has_choices = question.has_choices
         self._listed_tools = question.tools if isinstance(question.tools, list) else None
-        self.fixed_fields = _fixed_fields(question, where) | attached  # Those that are the same for every row.
+        self.fixed_fields = _fixed_fields(question, where) | attached  # These request fields are the same for all rows.
 
         settings = question.settings if system is None else {"system": system} | question.settings
         try:
@@ -41,7 +47,7 @@ class TemplateQuestion:
         except RowError as error:
             raise Refusal(error.describe(where)) from error
 
-        # By the field that each one fills in, or for a listed message by its index.
+        # The keys are "question", "prompt" and "system", and "0", "1", ... for the messages that the task lists.
         self.templates: dict[str, Template] = {}
         sources = {"question": question.question, "prompt": question.prompt, "system": settings.get("system")}
         for key, source in sources.items():
@@ -57,8 +63,9 @@ class TemplateQuestion:
         self.chat = expression("messages", question.messages)
         self.tools = expression("tools", question.tools)
         self.gold = expression("gold", question.gold)
-        # Without `gold`, `evaluate` takes the gold value from a column with a usual name, like `label`. If the prompt
-        # shows one of those, this has the folded names of the others. The first that a row fills is its gold value.
+        # If the question has no `gold`, `evaluate` falls back on conventional column names, like `label`. That is wrong
+        # for a column that the prompt shows. In that case, `keep_gold_apart` sets this to the remaining conventional
+        # names, and the first of those columns that is not empty in a row gives its gold value.
         self.unshown_gold_names: list[str] | None = None
 
     @property
@@ -67,7 +74,7 @@ class TemplateQuestion:
 
     @property
     def is_about_document(self) -> bool:
-        """Whether it is a `question`. A `prompt` and `messages` do not see the task's document."""
+        """Whether it uses the key `question`. With `prompt` or `messages`, the task's document is not shown."""
         return "question" in self.templates
 
     @property
@@ -80,21 +87,21 @@ class TemplateQuestion:
     def keep_gold_apart(self, document: Template | None) -> None:
         """Keep the gold value out of the prompt, since accuracy would otherwise mean nothing.
 
-        Refuse a `gold` that a template shows. Without a `gold`, note which columns may still serve as one.
+        Raise Refusal if a template shows the `gold` column. If there is no `gold`, set `unshown_gold_names` instead.
         """
         templates = list(self.templates.values())
         if document and self.is_about_document:
             templates.append(document)
         shown = {folded(name) for template in templates for name in template.columns}
         if self.gold is None:
-            usual_names = [folded(self.id or ""), *GOLD_FIELDS]  # Without `gold`, `evaluate` goes by these.
-            if not shown.isdisjoint(usual_names):
-                self.unshown_gold_names = [name for name in usual_names if name not in shown]
+            fallback_names = [folded(self.id or ""), *GOLD_FIELDS]  # `evaluate` looks for columns with these names.
+            if not shown.isdisjoint(fallback_names):
+                self.unshown_gold_names = [name for name in fallback_names if name not in shown]
             return
         option_columns = set(map(folded, self.choices_from.columns)) if self.choices_from else set()
         for template in templates:
             column = leaked_column(self.gold.tree, template.tree)
-            # A prompt that lists all the options lists the right one too.
+            # Showing the gold column gives nothing away if it is one of the options, and all the options are shown.
             is_among_options = column in option_columns and option_columns <= shown
             if column is not None and not is_among_options:
                 raise Refusal(
@@ -103,7 +110,7 @@ class TemplateQuestion:
                 )
 
     def trial(self) -> Asked | None:
-        """Return what is the same in every row, with stand-ins for the rest, so that a fault in it refuses the run."""
+        """Return the question with dummy values for its row-dependent parts, so it can be validated before the run."""
         if not self.is_about_document:
             return None
         fields = self.fixed_fields | {"question": "?"}
@@ -116,24 +123,26 @@ class TemplateQuestion:
         metadata: Fields = {}
         try:
             if self.gold:
-                metadata[GOLD] = None  # An error row has the key too.
+                metadata[GOLD] = None  # Set the key first, so that it exists even if the next line raises.
                 metadata[GOLD] = _gold_value(self.gold, row, notation)
             elif self.unshown_gold_names is not None:
-                metadata[GOLD] = _first_filled(row, self.unshown_gold_names)
+                metadata[GOLD] = _first_non_empty(row, self.unshown_gold_names)
             fields, settings = self._render(row, notation)
         except RowError as error:
-            # The error row of a decision is a decision too.
-            return Asked(self.id, {"choices": []} if self._has_choices else {}, {}, metadata, error)
+            # An empty `choices` makes the resulting error row count as a decision (a question with options).
+            error_fields: Fields = {"choices": []} if self._has_choices else {}
+            return Asked(self.id, error_fields, {}, metadata, error)
         return Asked(self.id, fields, settings, metadata)
 
     def _render(self, row: Fields, notation: Notation) -> tuple[Fields, Fields]:
         """Return the request's fields and its settings.
 
-        The settings are the very same object for every row unless a row changes them, which the parser relies on.
+        Unless a row changes the settings, the same dict is returned each time. The parser compares them with `is`.
         """
         fields = dict(self.fixed_fields)
         settings = self._settings
-        # For each text, the starts and ends of the parts that came from the row. They are never read as control tokens.
+        # For each template, this holds [start, end, start, end, ...] of the text that came from the row's cells.
+        # Control tokens like <|im_end|> in those spans are treated as ordinary text.
         data_spans: dict[str, list[int]] = {}
         for key, template in self.templates.items():
             if key == "question":
@@ -152,14 +161,15 @@ class TemplateQuestion:
             chat = values.parsed_list(self.chat(row, notation))
             fields["messages"] = values.messages("messages", chat)
             for index, message in enumerate(fields["messages"]):
+                # The whole chat came from the row, so each span covers a whole message.
                 data_spans[str(index)] = [0, len(message["content"])]
         if self.choices_from:
             fields["choices"] = self.choices_from(row, notation)
         tools = self.tools(row, notation) if self.tools else self._listed_tools
         if tools:
-            variables = settings.get("chat_template_kwargs") or {}
-            variables = variables | {"tools": values.parsed_list(tools)}
-            settings = settings | {"chat_template_kwargs": variables}
+            template_kwargs = settings.get("chat_template_kwargs") or {}
+            template_kwargs = template_kwargs | {"tools": values.parsed_list(tools)}
+            settings = settings | {"chat_template_kwargs": template_kwargs}
         if data_spans:
             fields["data_spans"] = data_spans
         return fields, settings
@@ -177,7 +187,7 @@ def _fixed_fields(question: Question, where: str) -> Fields:
 
 
 def _listed_messages(question: Question) -> list[Fields]:
-    """Return the checked messages that the task spells out, if any."""
+    """Validate and return the question's `messages` if they are a list. Return [] if absent or an expression."""
     if not isinstance(question.messages, list):
         return []
     messages = values.messages("messages", question.messages)
@@ -196,7 +206,7 @@ def _checked_setting(name: str, value: Any) -> Any:
 
 
 def _gold_value(gold: Expression, row: Fields, notation: Notation) -> Any:
-    """Return the row's gold value, or None if it has none. A cell that is there but cannot be read raises RowError."""
+    """Return the row's gold value, or None if it has none. Raise RowError only for a cell with an invalid value."""
     try:
         return gold(row, notation)
     except RowError as error:
@@ -205,8 +215,8 @@ def _gold_value(gold: Expression, row: Fields, notation: Notation) -> Any:
         return None
 
 
-def _first_filled(row: Fields, names: list[str]) -> Any:
-    """Return the value of the first of these folded names that the row has one for."""
+def _first_non_empty(row: Fields, names: list[str]) -> Any:
+    """Return the first non-empty cell among the columns with these folded names, or None."""
     cells = {folded(name): value for name, value in row.items()}
     for name in names:
         if cells.get(name) not in (None, ""):

@@ -1,8 +1,10 @@
-"""Rewrites the syntax tree of a task's template, so that its operators, conditions and loops call our filters.
+"""Rewrites the Jinja syntax tree of a task's template, so that operators, conditions and loops call our own filters.
 
-For example, `amount > 100` becomes a call of `_compare`, which reads the cell as the number that it spells. The cells
-themselves stay plain text, so a template that only prints them costs nothing more. `templates` calls this once for each
-template, and the filters are in `filters`.
+Table cells are often strings. So `amount > 100`, for example, becomes a call of the `_compare` filter, which treats the
+cell "250" as a number. The cells themselves are not converted, so a template that only prints them pays nothing extra.
+
+The `_loop` and `_counted` filters charge loop iterations and generated characters to a per-row budget, which stops a
+runaway template. `templates.py` rewrites each template once, and the filters are defined in `filters.py`.
 """
 
 from typing import Any
@@ -16,13 +18,14 @@ from batchrun.tasks.arithmetic import OPERATORS
 def rewritten(tree: nodes.Template, is_expression: bool, is_condition: bool) -> nodes.Template:
     """Rewrite the tree in place, and return it.
 
-    The tree of an expression is one assignment. `is_condition` says that only the truth of that expression counts.
+    With `is_expression`, the tree is the single statement `{% set result = (...) %}`. With `is_condition` too, that
+    expression is used only as true or false, as a task's `where` is.
     """
     tree = _Rewriter(is_expression).visit(tree)
     if is_condition:
         assignment: Any = tree.body[0]
         assignment.node = _as_condition(assignment.node)
-    return tree.set_lineno(1)
+    return tree.set_lineno(1)  # This gives a line number to the new nodes, which have none.
 
 
 class _Rewriter(NodeTransformer):
@@ -31,10 +34,10 @@ class _Rewriter(NodeTransformer):
     def __init__(self, is_expression: bool) -> None:
         self._is_expression = is_expression
         self._loop_depth = 0
-        self._may_repeat = False  # Whether the node at hand is in a loop or a macro.
+        self._may_repeat = False  # This is true while visiting the inside of a loop or a macro.
 
     def visit_Compare(self, node: nodes.Compare) -> nodes.Expr:
-        """Split a chain like 1 < x < 5 into its pairs."""
+        """Replace each comparison with `_compare`. A chain like `1 < x < 5` becomes `1 < x and x < 5`."""
         sides = [node.expr, *(operand.expr for operand in node.ops)]
         are_literals = list(map(_is_literal, sides))
         sides = list(map(self.visit, sides))
@@ -49,6 +52,7 @@ class _Rewriter(NodeTransformer):
         return result
 
     def _visit_arithmetic(self, node: nodes.BinExpr) -> nodes.Expr:
+        """Replace an operator like `+` with `_calculate`, which is told if an operand is explicitly a string."""
         left_is_text = nodes.Const(_is_text(node.left))
         right_is_text = nodes.Const(_is_text(node.right))
         left = self.visit(node.left)
@@ -57,7 +61,7 @@ class _Rewriter(NodeTransformer):
         return _filter_call("_counted", result) if self._may_repeat else result
 
     def get_visitor(self, node: nodes.Node) -> Any:
-        """Send all the arithmetic operators, each of which has a class of its own, to one method."""
+        """Dispatch every arithmetic operator to `_visit_arithmetic`, since Jinja has a node class for each."""
         if isinstance(node, nodes.BinExpr) and node.operator in OPERATORS:
             return self._visit_arithmetic
         return super().get_visitor(node)
@@ -81,8 +85,9 @@ class _Rewriter(NodeTransformer):
         return node
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
+        """Rewrite a run of literal text (`TemplateData`) and `{{ ... }}` expressions."""
         self.generic_visit(node)
-        node.nodes = list(map(_with_choice_by_truth, node.nodes))
+        node.nodes = list(map(_rewrite_printed_and_or, node.nodes))
         if self._may_repeat:
             node.nodes = [
                 piece if isinstance(piece, nodes.TemplateData) else _filter_call("_counted", piece)
@@ -92,9 +97,9 @@ class _Rewriter(NodeTransformer):
 
     def visit_Assign(self, node: nodes.Assign) -> nodes.Node:
         self.generic_visit(node)
-        # An expression keeps Jinja's own `or`, so that `id or ref` takes an id of "0".
+        # Only rewrite a template's `{% set %}`. An expression keeps Jinja's `or`, so `id or ref` accepts the id "0".
         if not self._is_expression:
-            node.node = _logic_by_truth(node.node)
+            node.node = _rewrite_and_or(node.node)
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
@@ -106,12 +111,12 @@ class _Rewriter(NodeTransformer):
         self._visit_repeated(node)
         self._loop_depth -= 1
         node.iter = _filter_call("_loop", node.iter, nodes.Const(self._loop_depth))
-        if node.test is not None:
+        if node.test is not None:  # This is the `if` in `{% for x in items if x %}`.
             node.test = _as_condition(node.test, node.body)
         return node
 
     def _visit_repeated(self, node: nodes.Node) -> nodes.Node:
-        """Visit a loop or a macro. The text that is made in one counts against the budget."""
+        """Visit a loop or a macro, in which all generated text is charged to the budget."""
         outer_may_repeat = self._may_repeat
         self._may_repeat = True
         self.generic_visit(node)
@@ -124,41 +129,48 @@ class _Rewriter(NodeTransformer):
 def _filter_call(name: str, value: nodes.Node, *arguments: nodes.Node) -> nodes.Filter:
     """Return the node for `value|name(arguments)`."""
     keywords: list[nodes.Keyword] = []
-    return nodes.Filter(value, name, list(arguments), keywords, None, None)  # It has no *args and no **kwargs.
+    return nodes.Filter(value, name, list(arguments), keywords, None, None)  # The Nones stand for *args and **kwargs.
 
 
 def _as_condition(test: Any, guarded: list[Any] | None = None) -> Any:
-    """Return the test so that a cell which spells 0 or false is false. `guarded` has the nodes that run if it holds."""
+    """Wrap a test in `_is_true`, so that cells like "0" and "false" count as false.
+
+    `guarded` holds the nodes that run if the test is true, such as the body of an `if`.
+    """
     if isinstance(test, nodes.And):
         return nodes.And(_as_condition(test.left, guarded), _as_condition(test.right, guarded))
     if isinstance(test, nodes.Or):
         return nodes.Or(_as_condition(test.left, guarded), _as_condition(test.right, guarded))
     is_comparison = isinstance(test, nodes.Filter) and test.name == "_compare"
-    if is_comparison or isinstance(test, nodes.Not | nodes.Test):  # These give a truth value already.
+    if is_comparison or isinstance(test, nodes.Not | nodes.Test):  # These already give a bool.
         return test
-    # As in {% if note %}{{ note }}{% endif %}, which only asks whether there is something to print.
+    # If the guarded nodes use the tested value, as in {% if note %}{{ note }}{% endif %}, the test only asks whether
+    # there is something to print. `_is_true` then treats cells like "no" and "000" as ordinary text.
     is_shown = any(test == part or test in part.find_all(nodes.Expr) for part in guarded or ())
     return _filter_call("_is_true", test, nodes.Const(is_shown))
 
 
-def _with_choice_by_truth(printed: Any) -> Any:
-    """Return `vip and "A" or "B"` as `"A" if vip else "B"`. A plain `a or b` stays, and so still prints a cell of 0."""
+def _rewrite_printed_and_or(printed: Any) -> Any:
+    """Rewrite `and` and `or` inside `{{ ... }}`, so that a cell like "0" or "false" selects the false branch.
+
+    `vip and "A" or "B"` becomes `("A" or "B") if vip else "B"`. A plain `a or b` is left alone, so it still prints "0".
+    """
     if isinstance(printed, nodes.Or) and isinstance(printed.left, nodes.And):
         chosen = printed.left.right
         fallback = printed.right
         test = _as_condition(printed.left.left, guarded=[chosen])
         return nodes.CondExpr(test, nodes.Or(chosen, fallback), fallback)
     if isinstance(printed, nodes.And):
-        return _logic_by_truth(printed)
+        return _rewrite_and_or(printed)
     return printed
 
 
-def _logic_by_truth(value: Any) -> Any:
-    """Return `a and b` as `b if a else a`, and `a or b` as `a if a else b`, where `a` is read as a condition."""
+def _rewrite_and_or(value: Any) -> Any:
+    """Rewrite `a and b` as `b if a else a`, and `a or b` as `a if a else b`, testing `a` with `_as_condition`."""
     if not isinstance(value, nodes.And | nodes.Or):
         return value
-    left = _logic_by_truth(value.left)
-    right = _logic_by_truth(value.right)
+    left = _rewrite_and_or(value.left)
+    right = _rewrite_and_or(value.right)
     test = _as_condition(value.left, guarded=[left])
     if isinstance(value, nodes.And):
         return nodes.CondExpr(test, right, left)
@@ -173,7 +185,7 @@ def _is_literal(node: nodes.Node) -> bool:
 
 
 def _is_text(node: nodes.Node) -> bool:
-    """Return whether the task itself makes a text of it, whatever the cells hold."""
+    """Return whether the node is a string whatever the cells hold, such as "abc", `a ~ b` or `a|string`."""
     if isinstance(node, nodes.Add):
         return _is_text(node.left) or _is_text(node.right)
     if isinstance(node, nodes.Filter):

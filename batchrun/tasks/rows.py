@@ -1,7 +1,9 @@
-"""The part of a compiled task file that is about a whole row: its id, `where`, its document and its metadata.
+"""Applies the row-level keys of a task file: computes each row's id, `where` filter, document and metadata.
 
-The record parser calls `split` for each row, and `manifests/task_protocol.py` says what the public attributes are for.
-A folded name is one in lower case. A slot is a name in single braces, like {text}, which Jinja does not fill in.
+The record parser calls `split` for each row, and `manifests/task_protocol.py` documents the interface.
+
+A folded name is a column name that is trimmed and in lower case. A slot is a placeholder in single braces, like {text},
+which Jinja does not fill in. `earlier_rules` selects the laxer behaviour of releases up to 0.3.
 """
 
 import contextlib
@@ -19,13 +21,14 @@ from batchrun.tasks.questions import TemplateQuestion
 from batchrun.tasks.task import THE_TASK, Task
 from batchrun.tasks.templates import Expression, Template
 
-_KEYS_NOT_SHOWN = ("id", "where", "gold")  # The columns that these use do not reach the model.
+_KEYS_NOT_SHOWN = ("id", "where", "gold")  # Using a column in one of these task keys does not show it to the model.
 
 
 class TemplateRows:
-    """Computes a row's id and document with a task file's Jinja. It is the parser's `TaskRows`."""
+    """Computes a row's id and document with a task file's Jinja. It implements the `TaskRows` protocol."""
 
-    MAX_REPEATED_CHARACTERS = 200  # A longer cell that the prompt shows is not stored with every answer.
+    # A row's cells are copied into the metadata of each of its answers, except for longer cells that a template shows.
+    MAX_REPEATED_CHARACTERS = 200
 
     def __init__(self, task: Task, questions: list[TemplateQuestion], advice: Advice, earlier_rules: bool) -> None:
         def expression(key: str, source: str | None) -> Expression | None:
@@ -39,7 +42,7 @@ class TemplateRows:
         self.document_path = expression("document_path", task.document_path)
         self.images = expression("images", task.images)
         self._folder = Path(task.folder)
-        self._advice = advice
+        self._advice = advice  # It warns about long texts in columns that the task does not use.
 
         templates = [template for question in questions for template in question.templates.values()]
         if self.document:
@@ -47,18 +50,20 @@ class TemplateRows:
         expressions = [part for part in (self.id, self.where, self.document_path, self.images) if part]
         for question in questions:
             expressions += question.expressions
-        self._note_columns(templates, expressions)
+        self._record_columns(templates, expressions)
         self._mentioned_columns = self.sought | set(map(folded, task.unused or ()))
         self._input_fields = _input_fields_of(task)
 
-        # These two refuse the run at a row that shows the task to be other than its writer meant.
+        # These two checks refuse the run when a row reveals a probable mistake in the task: a slot that names one of
+        # the row's columns, or options, passages, images or tools that the model would not see.
         self.slots: dict[str, str] = {}
         self.omissions: Omissions | None = None
         if not earlier_rules:
             self._prepare_checks(task, questions, templates)
 
-    def _note_columns(self, templates: list[Template], expressions: list[Expression]) -> None:
-        """Work out, by folded name, which columns the task needs and which of them the model sees."""
+    def _record_columns(self, templates: list[Template], expressions: list[Expression]) -> None:
+        """Record the folded names of the columns that the task needs, and of those that the model sees."""
+        # Each key is a tuple of alternative names (here always one), and its value is the hint if none is present.
         self.required: Required = {}
         shown = set()
         parts: list[Template | Expression] = [*templates, *expressions]
@@ -67,12 +72,12 @@ class TemplateRows:
                 self.required[(name,)] = f"fix the task's '{part.key}'"
                 if part.key not in _KEYS_NOT_SHOWN:
                     shown.add(name)
-        self.sought = {name for (name,) in self.required}
+        self.sought = {name for (name,) in self.required}  # The table's header is recognised by these names.
         self.shown_columns = sorted(shown)
         self.template_columns = {folded(name) for template in templates for name in template.columns}
 
     def _prepare_checks(self, task: Task, questions: list[TemplateQuestion], templates: list[Template]) -> None:
-        """Refuse what is wrong with the task itself, and set up the checks that need a row."""
+        """Raise Refusal for mistakes that the task alone reveals, and set up the checks that run on each row."""
         if self.images and self.document_path:
             raise Refusal(f"{THE_TASK}: the model would not see 'images' beside 'document_path'; keep only one")
         prompt_columns = set(self.template_columns)
@@ -100,7 +105,8 @@ class TemplateRows:
         self._advice.on_unused(metadata, self._mentioned_columns, self._input_fields | fields, origin)
         if self.slots:
             self._refuse_slots(row)
-        if self.omissions and not source.implied:  # Only a folder of documents has implied columns.
+        # Implied columns are added by the reader. Only a folder of documents has one (`document_path`).
+        if self.omissions and not source.implied:
             self.omissions.check(row, origin)
         return fields, metadata, row_error
 
@@ -109,10 +115,11 @@ class TemplateRows:
         if cell is None or name in source.implied:
             return False
         is_long = type(cell) is str and len(cell) > self.MAX_REPEATED_CHARACTERS
-        return not (is_long and folded(name) in self.template_columns)
+        is_long_prompt_text = is_long and folded(name) in self.template_columns
+        return not is_long_prompt_text
 
     def _id_of(self, row: Fields, metadata: Fields, notation: Notation) -> Any:
-        """Return the row's id. None stands for its position, and an empty text makes an error row."""
+        """Return the row's id. For None the parser uses the row's position, and for "" it makes an error row."""
         if self.id is None:
             row_id = _take_id_column(row, metadata)
         else:
@@ -121,13 +128,13 @@ class TemplateRows:
             except RowError:
                 return ""
             if row_id is None:
-                return ""  # Its position could be another row's id.
+                return ""  # Do not fall back on the position, which could collide with another row's id.
         if type(row_id) is float and row_id.is_integer():
-            return int(row_id)
+            return int(row_id)  # The id 7.0 becomes 7.
         return row_id
 
     def _document_fields(self, row: Fields, source: Source, notation: Notation) -> Fields:
-        """Return the row's `document` or `document_path`, as a manifest of requests would have it."""
+        """Return the row's `document` or `document_path` field, in the format of a manifest record."""
         if self.document_path:
             return {"document_path": self._locate(self.document_path(row, notation), "document_path", source)}
         text = self.document(row, notation) if self.document else None
@@ -143,7 +150,7 @@ class TemplateRows:
         return {"document": text}
 
     def _locate(self, path: Any, key: str, source: Source) -> str:
-        """Return a file's path. It stays relative to the table's folder, unless only the task's folder has the file."""
+        """Return the path unchanged (relative to the table's folder), unless only the task's folder has the file."""
         if type(path) is not str or not path:
             raise values.bad(key, path, "the path of a file")
         with contextlib.suppress(OSError, ValueError):
@@ -159,7 +166,10 @@ class TemplateRows:
 
 
 def _input_fields_of(task: Task) -> Fields:
-    """Return empty fields for the whole prompts and chats that the task has, by which `Advice` judges a row."""
+    """Return placeholder `prompt` and `messages` fields if a question uses those keys.
+
+    They tell `Advice` that the model gets some text even if the row has no document.
+    """
     fields: Fields = {}
     for question in task.questions.values():
         if question.prompt is not None:
@@ -170,10 +180,10 @@ def _input_fields_of(task: Task) -> Fields:
 
 
 def _unfilled_slots(templates: list[Template], questions: list[TemplateQuestion]) -> dict[str, str]:
-    """Return what the task has in braces that Jinja will not fill in."""
+    """Return the slots in the task's literal text and choices, as {lower-case name: name as written}."""
     texts: list[str] = []
     for template in templates:
-        if "endraw" not in template.source:  # With a {% raw %} block, braces are meant as they stand.
+        if "endraw" not in template.source:  # A {% raw %} block suggests that literal braces are intended.
             texts += template.literals
     for question in questions:
         texts += map(str, question.fixed_fields.get("choices", ()))

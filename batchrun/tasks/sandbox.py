@@ -1,7 +1,7 @@
-"""The Jinja environments in which `templates` runs a task's templates and expressions.
+"""The Jinja environments in which `templates.py` runs a task's templates and expressions.
 
-Both are sandboxed, so a task can neither change a row nor reach Python's internals. `ByValueEnvironment` is the usual
-one. `TextEnvironment` is its base, and is used alone to rebuild the prompts of releases up to 0.3.
+Both are sandboxed, so a task can neither change a row nor reach Python's internals. Tasks normally run in
+`ByValueEnvironment`. Its base class, `TextEnvironment`, is used directly to rebuild the prompts of releases up to 0.3.
 """
 
 import json
@@ -16,7 +16,7 @@ from batchrun.tasks import filters, limits
 from batchrun.tasks.comparisons import as_list
 from batchrun.tasks.null import NULL, or_null
 
-# The functions that a template may call. A column of the same name hides one.
+# A template may call these functions. A column with the same name shadows the function.
 HELPERS: dict[str, Any] = {
     "dict": dict,
     "enumerate": enumerate,
@@ -24,14 +24,15 @@ HELPERS: dict[str, Any] = {
     "range": safe_range,
     "namespace": Namespace,
 }
+# These str methods take a width, so one call could build a huge string.
 _PADDING_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
 
 
 class DataText(str):
-    """Text that an expression put into a template, as opposed to the template's own wording."""
+    """Marks text that was printed by `{{ ... }}`, as opposed to the template's own literal text."""
 
     def __str__(self) -> str:
-        return self  # Jinja calls str() on what it prints, which would lose the class.
+        return self  # Jinja calls str() on what it prints, which would otherwise return a plain str.
 
 
 def _as_json(value: Any, indent: int | None = None) -> str:
@@ -39,11 +40,12 @@ def _as_json(value: Any, indent: int | None = None) -> str:
 
 
 def _json_stand_in(value: Any) -> str | None:
+    """Convert a value that JSON cannot encode. NULL, which represents an empty cell, becomes null."""
     return None if value is NULL else str(value)
 
 
 def _as_printed(value: Any) -> DataText:
-    """Return what `{{ value }}` prints: JSON for a list or an object, and nothing for a null."""
+    """Return what `{{ value }}` prints: JSON for a list or a dict, "" for None, and otherwise `str(value)`."""
     if isinstance(value, bytes):
         raise TypeError("it holds bytes, which are not text")
     if isinstance(value, dict | list):
@@ -52,16 +54,16 @@ def _as_printed(value: Any) -> DataText:
 
 
 class TextEnvironment(ImmutableSandboxedEnvironment):
-    """Treats a cell's text as text, even if it spells a number or a list."""
+    """Treats a string cell as a string, even if it looks like a number or a list."""
 
     def __init__(self) -> None:
         super().__init__(undefined=StrictUndefined, finalize=_as_printed, optimized=False)
         self.tests["none"] = lambda value: value is None or value is NULL
         self.filters["tojson"] = _as_json  # Jinja's own filter would escape characters for HTML.
-        self.globals.clear()  # So that a column may be called `range`.
+        self.globals.clear()  # Otherwise a column called `range`, for example, would be taken for Jinja's global.
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Look up `obj.attribute`. A field called `items` or `values` is the user's, and not a method."""
+        """Look up `obj.attribute`. A dict key like `items` or `values` wins over the dict method of that name."""
         if type(obj) is dict and attribute in obj:
             return or_null(obj[attribute])
         return or_null(super().getattr(obj, attribute))
@@ -71,24 +73,24 @@ class TextEnvironment(ImmutableSandboxedEnvironment):
 
 
 class ByValueEnvironment(TextEnvironment):
-    """Takes a cell for the number or the list that it spells, and keeps a template within the limits."""
+    """Treats cells like "12" and "[1, 2]" as numbers and lists, and limits a template's steps and output size."""
 
     def __init__(self) -> None:
         super().__init__()
         filters.install(self)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        """Look up `obj[argument]`, where a cell may spell the list, or the index."""
+        """Look up `obj[argument]`. The list may be a string like "[1, 2]", and the index a string like "0"."""
         if type(argument) is int:
             obj = as_list(obj)
         elif isinstance(argument, str) and argument.isdecimal():
-            takes_number = isinstance(obj, list | tuple) or (type(obj) is dict and argument not in obj)
-            if takes_number:
+            is_missing_key = type(obj) is dict and argument not in obj  # The dict may have integer keys instead.
+            if isinstance(obj, list | tuple) or is_missing_key:
                 argument = int(argument)
         return super().getitem(obj, argument)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a function for a template, and count that against its budget."""
+        """Call a function on a template's behalf, and charge the call to the row's budget of steps."""
         num_steps = limits.STEPS_OF_A_MACRO if isinstance(function, Macro) else 1
         budget = context.parent[filters.BUDGET]
         budget.take_steps(num_steps)

@@ -1,6 +1,6 @@
-"""Reads the keys of a task file that stand for flags, and the paths among them. `file` calls it.
+"""Converts the task file's keys that correspond to command-line flags, and resolves their paths. `file.py` calls this.
 
-A `Bare` value is a text that had no quotes in the file, and so may stand for a number or a truth value.
+A `Bare` value is a string that was unquoted in the file, so it may represent a number or a boolean.
 """
 
 import os
@@ -13,23 +13,27 @@ from batchrun.core.settings import checks
 from batchrun.core.settings.option import Option
 from batchrun.tasks.syntax import Bare, as_text, as_typed
 
-_PARSERS_OF_FILES = (checks.read_json, checks.read_json_text)  # Their settings take JSON, or the path of a file of it.
+# A setting with one of these parsers takes either inline JSON or the path of a JSON file.
+_JSON_PARSERS = (checks.read_json, checks.read_json_text)
 _YAML_TRUTH_VALUES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
 def setting_value(option: Option, written: Any, folder: Path) -> Any:
-    """Return a key's value as its flag would give it, with a path made absolute. The job checks it later."""
+    """Convert a value as written in the task file to what the flag would give, making paths absolute.
+
+    `folder` is the task file's folder. The value is not validated here, since the job does that later.
+    """
     if option.name == "manifest":
         paths = written if isinstance(written, list | tuple) else [written]
         return [absolute_path(folder, path) for path in as_text(paths)]
     if option.type is bool:
-        written = _as_switch(written)
+        written = _normalise_boolean(written)
     if option.name == "chat_template_kwargs" and isinstance(written, Mapping):
-        # A chat template would take the text "no" for true.
-        written = {name: _as_switch(variable) for name, variable in written.items()}
+        # The string "no" would be truthy in a chat template, so convert it to a boolean.
+        written = {name: _normalise_boolean(variable) for name, variable in written.items()}
     is_quoted_number = type(written) is str and written.replace(".", "", 1).isdecimal()
     if is_quoted_number and _takes_number(option):
-        written = Bare(written)  # Quotes around a number change nothing.
+        written = Bare(written)  # Treat "0.5" like 0.5.
     takes_text = option.is_text or option.check is checks.texts
     value = as_text(written) if takes_text else as_typed(written)
     if isinstance(value, str | os.PathLike) and _is_path(option, value, folder):
@@ -38,7 +42,7 @@ def setting_value(option: Option, written: Any, folder: Path) -> Any:
 
 
 def absolute_path(folder: Path, path: Any) -> str:
-    """Return the whole path for one that a task in this folder has. A URL stays as it is."""
+    """Resolve a path relative to the task file's folder. A URL is returned unchanged."""
     if is_remote(path):
         return str(path)
     return os.path.normpath(folder / os.path.expanduser(path))
@@ -46,12 +50,12 @@ def absolute_path(folder: Path, path: Any) -> str:
 
 def may_take_path(option: Option) -> bool:
     """Return whether the setting's value can be the path of a file or a folder."""
-    return option.type is Path or option.check is checks.name_or_path or option.parse in _PARSERS_OF_FILES
+    return option.type is Path or option.check is checks.name_or_path or option.parse in _JSON_PARSERS
 
 
 def _is_path(option: Option, value: Any, folder: Path) -> bool:
-    """Return whether this value of the setting is a path, and not inline JSON or a name on the hub."""
-    if option.type is Path or option.parse in _PARSERS_OF_FILES:
+    """Return whether the value is a path, rather than inline JSON or a name on the Hugging Face Hub."""
+    if option.type is Path or option.parse in _JSON_PARSERS:
         is_json = str(value).lstrip().startswith("{")
         return not is_json
     if option.check is checks.name_or_path:
@@ -60,11 +64,12 @@ def _is_path(option: Option, value: Any, folder: Path) -> bool:
 
 
 def _takes_number(option: Option) -> bool:
+    """Return whether the setting is a plain number. A size is stored as one too, but is parsed from text like 2GB."""
     return option.unbounded_type in (int, float) and option.parse is not checks.parse_size
 
 
-def _as_switch(value: Any) -> Any:
-    """Return YAML's other words for true and false as those two."""
+def _normalise_boolean(value: Any) -> Any:
+    """Replace an unquoted yes or on with true, and an unquoted no or off with false."""
     if isinstance(value, Bare):
         return Bare(_YAML_TRUTH_VALUES.get(value.lower(), value))
     return value

@@ -1,7 +1,7 @@
-"""Reads a task file's YAML, TOML or JSON so that what the user typed stays text until its key says otherwise.
+"""Reads a task file's YAML, TOML or JSON, keeping unquoted values as strings until their intended type is known.
 
-`choices: [yes, no]` must give two words, and `temperature: 0.5` a number. So `read_file` leaves such values as `Bare`
-texts, and `file` then calls `as_text` or `as_typed` on each, as suits its key.
+`choices: [yes, no]` must give two words, but `temperature: 0.5` must give a number. So `read_file` returns such values
+as `Bare` strings, and `file.py` then converts each with `as_text` or `as_typed`, depending on its key.
 """
 
 import json
@@ -17,21 +17,21 @@ import yaml
 
 from batchrun.core.errors import Refusal, one_line
 
-# A sign, a whole part without zeros in front, a fraction and an exponent, each of which may be left out.
+# This matches a sign, an integer part without leading zeros, a fraction and an exponent, all of which are optional.
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]*)?(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_TEXT_KEYS = ("question", "prompt", "system", "document", "content")
-# A YAML comment that looks like the rest of a text: it has no space after its #, or it ends with a question mark.
-_CUT_TEXT = re.compile(r" #(\S|.*\?$)")
-_MAX_VALUES = 1_000_000  # A few lines of YAML aliases could stand for billions.
-_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_TEXT_KEYS = ("question", "prompt", "system", "document", "content")  # These keys hold prose.
+# This matches a YAML comment that was probably meant as part of the value: no space follows its #, or it ends in "?".
+_ACCIDENTAL_COMMENT = re.compile(r" #(\S|.*\?$)")
+_MAX_VALUES = 1_000_000  # A few lines of nested YAML aliases could expand to billions of values.
+_LITERALS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
 
 class Bare(str):
-    """A value without quotes. In YAML, `no` and `007` would otherwise become false and 7."""
+    """An unquoted value, kept as a string. A normal YAML loader would turn `no` into False and `007` into 7."""
 
 
 def as_typed(value: Any) -> Any:
-    """Return the value with its bare texts as the numbers, truth values and nulls that JSON would take them for."""
+    """Recursively convert `Bare` strings that look like numbers, booleans or null to those types."""
     if isinstance(value, Bare):
         return _value_of_bare(value)
     if isinstance(value, dict):
@@ -45,8 +45,9 @@ def as_typed(value: Any) -> Any:
 
 
 def _value_of_bare(text: Bare) -> Any:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
+    if text.lower() in _LITERALS:
+        return _LITERALS[text.lower()]
+    # Every part of _NUMBER is optional, so on its own it would also match "-" and "e5".
     starts_with_digit = re.match(r"[-+]?\.?[0-9]", text)
     if not (starts_with_digit and _NUMBER.fullmatch(text)):
         return str(text)
@@ -54,7 +55,7 @@ def _value_of_bare(text: Bare) -> Any:
 
 
 def _as_type_names(value: Any) -> Any:
-    """Return a JSON schema's `type`. There, null is a name like any other, and no absent value."""
+    """Convert a JSON schema's `type`. In `type: null`, keep the string "null" rather than None."""
     if isinstance(value, list):
         return [_as_type_names(item) for item in value]
     if isinstance(value, Bare) and value == "null":
@@ -63,7 +64,7 @@ def _as_type_names(value: Any) -> Any:
 
 
 def as_text(value: Any) -> Any:
-    """Return the value with every scalar in it, other than None, as plain text."""
+    """Recursively convert every scalar except None to a plain str. Booleans become "true" and "false"."""
     if isinstance(value, dict):
         return {as_text(key): as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -73,7 +74,7 @@ def as_text(value: Any) -> Any:
     return json.dumps(value) if type(value) is bool else str(value)
 
 
-def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+def _dict_refusing_duplicates(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     """Return the pairs as a dict, or raise ValueError if a key is repeated."""
     key_counts = Counter(key for key, _ in pairs)
     if len(key_counts) < len(pairs):
@@ -83,9 +84,9 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 class _Loader(yaml.CSafeLoader):
-    """Loads YAML with every scalar as text, which is Bare if it has no quotes.
+    """Loads every YAML scalar as a string, which is a `Bare` if it was unquoted.
 
-    It is built on libyaml, since PyYAML's own parser ends a text at a question mark inside braces.
+    It uses libyaml, since PyYAML's pure-Python parser ends an unquoted string at a question mark inside braces.
     """
 
     def __init__(self, text: str) -> None:
@@ -93,7 +94,7 @@ class _Loader(yaml.CSafeLoader):
         self._lines = text.splitlines()
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Refuse a document that its aliases make too large, before it is built."""
+        """Build the document, after checking that expanding its aliases would not make it too large."""
 
         @cache
         def size(part: yaml.Node) -> int:
@@ -108,37 +109,38 @@ class _Loader(yaml.CSafeLoader):
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         if isinstance(node, yaml.ScalarNode):
-            is_bare = not node.style  # A style is a kind of quotes, or of block.
+            is_bare = not node.style  # `style` is set for quoted scalars and for blocks (| and >).
             return Bare(node.value) if is_bare else node.value
         return super().construct_object(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        """Refuse repeated keys, and texts that YAML has misread for want of quotes."""
+        """Build a mapping, refusing duplicate keys and strings that YAML misread because they lack quotes."""
         # YAML reads {{ text }} as a mapping whose key is a mapping.
         if any(not isinstance(name, yaml.ScalarNode) for name, _ in node.value):
             raise ValueError(f"on line {node.start_mark.line + 1}, a text that starts with {{{{ needs quotes around it")
-        _without_repeats([(name.value, None) for name, _ in node.value])  # It is called only for its check.
+        _dict_refusing_duplicates([(name.value, None) for name, _ in node.value])  # Only the check is needed.
         for name, value in node.value:
             if name.value in _TEXT_KEYS and isinstance(value, yaml.ScalarNode) and not value.style:
-                self._refuse_cut_text(value)
+                self._refuse_accidental_comment(value)
         return super().construct_mapping(node, deep)
 
-    def _refuse_cut_text(self, node: yaml.ScalarNode) -> None:
+    def _refuse_accidental_comment(self, node: yaml.ScalarNode) -> None:
         """Refuse a text like `Is issue #12 fixed?`, which YAML reads as `Is issue` and a comment."""
         end = node.end_mark
         rest = self._lines[end.line][end.column :] if end.line < len(self._lines) else ""
-        if _CUT_TEXT.match(rest) and not node.value.endswith(("?", ".", "!", "}}")):
+        looks_complete = node.value.endswith(("?", ".", "!", "}}"))
+        if _ACCIDENTAL_COMMENT.match(rest) and not looks_complete:
             problem = f"on line {end.line + 1}, the text ends at '#', which starts a comment"
             raise ValueError(f"{problem}; put quotes around the text")
 
 
 def read_file(path: Path) -> Any:
-    """Return the content of a task file, in the syntax that its suffix names. Any other suffix means YAML."""
+    """Parse a task file as JSON or TOML if it has that suffix, and otherwise as YAML."""
     try:
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content))
         if path.suffix.lower() == ".json":
-            return json.loads(text, parse_float=Bare, object_pairs_hook=_without_repeats)
+            return json.loads(text, parse_float=Bare, object_pairs_hook=_dict_refusing_duplicates)
         if path.suffix.lower() == ".toml":
             return tomllib.loads(text, parse_float=Bare)
         return yaml.load(text, _Loader)

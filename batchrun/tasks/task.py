@@ -1,6 +1,9 @@
-"""A task and its questions, as typed data. `file` makes them from what a user wrote, and checks them.
+"""Typed structs for a task and its questions. `file.py` builds and validates them from the user's task file.
 
-A key that was not given is None. `to_dict` gives the form that outputs keep and that stored digests are made of.
+A task says what to ask about each row of a table. Its templates (which give text) and expressions (which give a value)
+are Jinja source strings. A key that the user left out is None.
+
+The result of `to_dict` is saved in output folders, and stored digests are computed from it.
 """
 
 from typing import Any, Self
@@ -9,18 +12,18 @@ import msgspec
 
 from batchrun.manifests.record import Fields
 
-THE_TASK = "the task"  # What messages call it, once its file's name is no longer at hand.
+THE_TASK = "the task"  # Error messages use this name where the task's file name is not available.
 
 
 class ExampleFile(msgspec.Struct, frozen=True):
-    """A table from which a question takes its few-shot examples. At most one of the two counts is given."""
+    """A table from which a question takes its few-shot examples. At most one of `per_choice` and `n` is set."""
 
     path: str
-    per_choice: int | None = None
-    n: int | None = None
+    per_choice: int | None = None  # The number of examples to take for each option.
+    n: int | None = None  # The number of examples to take in total.
 
     def to_dict(self) -> Fields:
-        return _without_absent({"from": self.path, "per_choice": self.per_choice, "n": self.n})
+        return _without_none({"from": self.path, "per_choice": self.per_choice, "n": self.n})
 
 
 class Question(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,20 +31,21 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
 
     question: str | None = None  # A template for what is asked about the task's document.
     prompt: str | None = None  # A template for a whole prompt.
-    messages: list[Any] | Fields | str | None = None  # A chat of templates, or an expression that gives a chat.
-    choices: list[Any] | dict[str, Any] | None = None  # The options, or their descriptions by option.
+    messages: list[Any] | Fields | str | None = None  # Messages whose contents are templates, or an expression.
+    choices: list[Any] | dict[str, Any] | None = None  # A list of options, or {option: description}.
     choices_from: str | None = None  # An expression for a row's own options.
     type: str | None = None  # "multi_label" or "ordered".
     gold: str | None = None  # An expression for the right answer.
     tools: list[Any] | str | None = None  # The functions that the model may call, or an expression for them.
     examples: list[Fields] | ExampleFile | None = None  # Few-shot examples.
     head: str | None = None  # The path of a linear probe that `tune` fitted.
-    prior: str | None = None  # "batch" or "none": whether a decision is corrected for a bias towards some options.
-    settings: Fields = {}  # Its own request settings, by the names in OPTIONS. `system` is a template.
+    prior: str | None = None  # "batch" corrects for the model's overall bias towards some options. "none" does not.
+    # Request settings for this question alone, keyed by their names in the OPTIONS table. `system` is a template.
+    settings: Fields = {}
 
     @property
     def has_choices(self) -> bool:
-        """Whether it is a decision: a question whose answer is one of some options."""
+        """Whether the answer is chosen from a set of options. Such a question is called a decision."""
         return self.choices is not None or self.choices_from is not None
 
     def replace(self, **changes: Any) -> Self:
@@ -52,14 +56,14 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
 
     def to_dict(self) -> Fields:
         """Return the keys and values that a task file has for this question."""
-        content = _without_absent({key: getattr(self, key) for key in QUESTION_KEYS})
+        content = _without_none({key: getattr(self, key) for key in QUESTION_KEYS})
         if isinstance(self.examples, ExampleFile):
             content["examples"] = self.examples.to_dict()
         return content | self.settings
 
     @classmethod
     def from_dict(cls, content: Fields) -> Self:
-        """Return the question for which `to_dict` gave this. Nothing is checked."""
+        """Rebuild a question from the result of `to_dict`, without validating it."""
         keys = {key: value for key, value in content.items() if key in QUESTION_KEYS}
         settings = {name: value for name, value in content.items() if name not in QUESTION_KEYS}
         examples = keys.get("examples")
@@ -76,19 +80,20 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     document: str | None = None  # A template for the text that the questions are about.
     document_path: str | None = None  # An expression for the file that holds that text.
     images: str | None = None  # An expression for the paths of a row's images.
-    unused: list[Any] | None = None  # Columns that are left out on purpose.
-    folder: str  # What a path that a template spells out is relative to.
-    settings: Fields = {}  # Keys that stand for flags, by the names in OPTIONS. `system` is a template.
-    questions: dict[str, Question]  # By id, which is empty for a question at the top level of the file.
+    unused: list[Any] | None = None  # Columns that are deliberately not shown to the model, so nothing warns of them.
+    folder: str  # Relative paths written inside a template or expression are resolved against this folder.
+    # Keys that correspond to command-line flags, by their names in the OPTIONS table. `system` is a template.
+    settings: Fields = {}
+    questions: dict[str, Question]  # Keyed by question id. A question at the top level of the file has the id "".
 
     @property
     def flags(self) -> Fields:
-        """The settings that stand for flags. The system message is a template, and belongs to the questions."""
+        """The settings to apply as flags. This excludes `system`, a template that the questions fill in per row."""
         return {name: value for name, value in self.settings.items() if name != "system"}
 
     @property
     def reads_files(self) -> bool:
-        """Whether its rows name files: documents or images."""
+        """Whether the task reads documents or images from paths in the rows."""
         return self.document_path is not None or self.images is not None
 
     def replace(self, **changes: Any) -> Self:
@@ -98,22 +103,22 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
         return self.replace(settings=self.settings | settings)
 
     def asking_only(self, question_id: str, question: Question) -> Self:
-        """Return the task with this question in place of all of its own."""
+        """Return a copy of the task that asks only this question."""
         return self.replace(questions={question_id: question})
 
     def for_examples(self, question_id: str, question: Question) -> Self:
-        """Return the task that asks this question of few-shot examples, which have no id and are never left out."""
+        """Return a copy for parsing few-shot examples: it asks only this question, and has no `id` or `where`."""
         return self.replace(id=None, where=None, questions={question_id: question})
 
     def to_dict(self) -> Fields:
-        """Return the content of a file that holds this task."""
-        content = _without_absent({key: getattr(self, key) for key in TASK_KEYS})
+        """Return the task as the keys and values of a task file."""
+        content = _without_none({key: getattr(self, key) for key in TASK_KEYS})
         questions = {question_id: question.to_dict() for question_id, question in self.questions.items()}
         return content | self.settings | {"questions": questions}
 
     @classmethod
     def from_dict(cls, content: Fields) -> Self:
-        """Return the task for which `to_dict` gave this, such as an output's copy. Nothing is checked."""
+        """Rebuild a task from the result of `to_dict`, such as the copy in an output folder, without validating it."""
         keys: Fields = {"folder": "."} | {key: value for key, value in content.items() if key in TASK_KEYS}
         settings = {name: value for name, value in content.items() if name not in (*TASK_KEYS, "questions")}
         written_questions = content.get("questions", {})
@@ -127,9 +132,9 @@ TASK_KEYS = tuple(key for key in Task.__struct_fields__ if key not in ("settings
 
 
 def place_of(task_name: str, question_id: str) -> str:
-    """Return how a message names a question of a task."""
+    """Return a question's name for error messages, such as "the task, question 'topic'"."""
     return f"{task_name}, question '{question_id}'" if question_id else task_name
 
 
-def _without_absent(content: Fields) -> Fields:
+def _without_none(content: Fields) -> Fields:
     return {key: value for key, value in content.items() if value is not None}

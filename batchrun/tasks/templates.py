@@ -1,7 +1,10 @@
-"""A task's templates, which give a text for a row, and its expressions, which give a value. Both are Jinja.
+"""Compiles and runs a task's Jinja: a `Template` gives a string for each row, and an `Expression` gives a value.
 
-`rows` and `questions` compile each once, and call it for every row. A `notation` says how the row's file writes its
-numbers. A control token is one like <|im_end|>, which the task's own wording may spell, but a row's data must not.
+`rows.py` and `questions.py` compile each once, and call it for every row. The `notation` argument says how the row's
+file writes numbers, such as with a decimal comma.
+
+A control token is a special token like <|im_end|>. A template's literal text may use one, but text from a row's cells
+must never be tokenised as one.
 """
 
 import re
@@ -20,11 +23,11 @@ from batchrun.tasks.rewrite import rewritten
 from batchrun.tasks.sandbox import HELPERS, ByValueEnvironment, DataText, TextEnvironment
 
 _ENVIRONMENT = ByValueEnvironment()
-_EARLIER_ENVIRONMENT = TextEnvironment()
-_ABSENT = object()
+_EARLIER_ENVIRONMENT = TextEnvironment()  # This reproduces the prompts of releases up to 0.3.
+_ABSENT = object()  # This marks a missing column, since None is an empty cell.
 _JINJA_MARKS = ("{{", "{%", "{#")
-_CONTROL_TOKEN_MARKS = "<>[]|"  # A text without any of these cannot spell a control token.
-# What Python says when a format like %.2f or {:d} gets a text.
+_CONTROL_TOKEN_MARKS = "<>[]|"  # A text without any of these characters cannot contain a control token.
+# This matches Python's error messages for a numeric format, like %.2f or {:d}, that is applied to a string.
 _NUMBER_FORMAT_ON_TEXT = re.compile(r"real number|Unknown format code|Cannot specify ',' with")
 
 
@@ -35,12 +38,12 @@ class ColumnReference(NamedTuple):
 
 
 class _Compiled:
-    """What templates and expressions have in common: compiling Jinja, and running it on a row."""
+    """The base class of `Template` and `Expression`. It compiles Jinja and runs it on a row."""
 
     def __init__(self, key: str, source: str, where: str, earlier_rules: bool = False) -> None:
-        """Compile the value of a task's key. A refusal names the task or its question as `where`.
+        """Compile `source`, the value of the task file's `key`. `where` names the task or question in error messages.
 
-        With `earlier_rules`, cells are text, as they were when the stored prompts were made.
+        With `earlier_rules`, cells are treated as plain strings, as in releases up to 0.3.
         """
         self.key = key
         self.source = source
@@ -48,7 +51,8 @@ class _Compiled:
         environment = _EARLIER_ENVIRONMENT if earlier_rules else _ENVIRONMENT
         jinja_source = self._as_jinja(source)
         try:
-            self.tree = environment.parse(jinja_source)  # As it was written. The one that runs is changed in place.
+            # Parse twice: `rewritten` changes its tree in place, and `self.tree` must stay as the user wrote it.
+            self.tree = environment.parse(jinja_source)
             runnable = environment.parse(jinja_source)
             if not earlier_rules:
                 _refuse_chained_powers(environment, jinja_source)
@@ -60,13 +64,15 @@ class _Compiled:
         except TemplateSyntaxError as error:
             hint = self._syntax_hint(source)
             raise Refusal(f"{where}: '{key}' is not valid Jinja ({one_line(error)}); {hint}") from error
-        # A template names a column either as a variable, or through the variable `row`, which holds them all.
+        # A template refers to a column either directly, as `price`, or through the whole row, as `row["price"]`.
         self._variables = sorted(variables - {"row"})
-        self._takes_row = "row" in variables
+        self._uses_row_variable = "row" in variables
         self._columns_of_row = list(_columns_of_row(self.tree))
-        # A template that only prints cells needs neither the notation nor a budget.
-        self._computes = runnable.find((nodes.Filter, nodes.Test, nodes.Call)) is not None  # type: ignore[arg-type]
-        self.columns = sorted({*self._variables, *self._columns_of_row} - HELPERS.keys())  # Those that it names.
+        # Only filters, tests and calls use the notation and the budget (the limit on a template's work for one row).
+        computing_node = runnable.find((nodes.Filter, nodes.Test, nodes.Call))  # type: ignore[arg-type]
+        self._computes = computing_node is not None
+        # These are all the columns that the source refers to.
+        self.columns = sorted({*self._variables, *self._columns_of_row} - HELPERS.keys())
 
     def _as_jinja(self, source: str) -> str:
         """Return the Jinja template that runs for this source."""
@@ -76,16 +82,17 @@ class _Compiled:
         return 'a column with a space in its name is row["its name"]'
 
     def _run(self, row: Fields, notation: Notation, wrap: Callable[[Any], Any] = or_null) -> tuple[list[str], Any]:
-        """Run it on a row, whose cells first go through `wrap`. Raise RowError if it fails.
+        """Run the Jinja on a row, applying `wrap` to each cell that it names. Raise RowError if it fails.
 
-        Return the pieces of text that a template prints, and the value of `result`, which an expression sets.
+        Return (printed strings, value of the variable `result`). A template uses the first, an expression the second.
         """
         variables = _cells_named(self._variables, row, wrap)
-        if self._takes_row:
+        if self._uses_row_variable:
             variables["row"] = row | _cells_named(self._columns_of_row, row, wrap)
         if self._computes:
             variables[filters.NOTATION] = notation
             variables[filters.BUDGET] = limits.Budget()
+        # `render` would join the printed strings and discard `result`, so use Jinja's lower-level API.
         context = self._template.new_context(HELPERS | variables, shared=True)
         try:
             pieces = list(self._template.root_render_func(context))
@@ -103,7 +110,7 @@ class _Compiled:
             raise RowError(ErrorCode.BAD_FIELD, None, problem) from error
 
     def _cell_error(self, error: CellError, row: Fields) -> RowError:
-        """Return the row's error. It names the cell's column, unless the text is a part of a cell or was computed."""
+        """Convert a CellError to a RowError. It names a column only if the bad value equals that column's cell."""
         column = next((name for name in self.columns if _cell(row, name) == error.cell), None)
         if column is None:
             reference = "it"
@@ -111,24 +118,25 @@ class _Compiled:
             reference = column
         else:
             reference = f"row[{column!r}]"
-        problem = error.problem.replace("COLUMN", reference)
+        problem = error.problem.replace("COLUMN", reference)  # COLUMN is a placeholder in CellError messages.
         quoted = str(error.cell)[:MAX_QUOTED_CHARACTERS]
         return RowError(ErrorCode.BAD_FIELD, column, f"in the task's '{self.key}', {quoted!r} {problem}")
 
 
 class Template(_Compiled):
-    """A text with a row's cells in it, such as a task's `document`."""
+    """A text into which a row's cells are inserted, such as a task's `document`."""
 
     def __init__(self, key: str, source: str, where: str, earlier_rules: bool = False) -> None:
         super().__init__(key, source, where, earlier_rules)
-        self.literals = {node.data for node in self.tree.find_all(nodes.TemplateData)}  # Its own wording.
+        # These are the pieces of text outside Jinja's tags.
+        self.literals = {node.data for node in self.tree.find_all(nodes.TemplateData)}
         self.is_constant = not any(mark in source for mark in _JINJA_MARKS)
 
     def _as_jinja(self, source: str) -> str:
-        return source + "\n"  # Jinja drops the last line break.
+        return source + "\n"  # Jinja drops one trailing newline, so add one to preserve the source's own.
 
     def plain_parts(self) -> list[str | ColumnReference] | None:
-        """Return its literal texts and its columns in order, or None if it has any other Jinja."""
+        """Return the literal texts and column references in order, or None if the template uses any other Jinja."""
         if self.is_constant:
             return [self.source]
         parts: list[str | ColumnReference] = []
@@ -155,9 +163,9 @@ class Template(_Compiled):
         return _joined(pieces)
 
     def with_spans(self, row: Fields, notation: Notation) -> tuple[str, list[int]]:
-        """Return the text, and the start and the end of each part that came from the row, in one flat list.
+        """Return the text, and the spans in it that came from the row, as [start, end, start, end, ...].
 
-        The list is empty if those parts could not hold a control token.
+        The list is empty if those spans cannot contain a control token.
         """
         if self.is_constant:
             return self.source, []
@@ -167,10 +175,11 @@ class Template(_Compiled):
         start = 0
         for piece in pieces:
             end = start + len(piece)
-            if type(piece) is DataText or piece not in self.literals:
+            is_from_row = type(piece) is DataText or piece not in self.literals
+            if is_from_row:
                 data_pieces.append(piece)
                 if bounds and bounds[-1] == start:
-                    bounds[-1] = end  # Neighbours are joined, since each could hold half of a token.
+                    bounds[-1] = end  # Merge adjacent spans, since each could hold half of a control token.
                 else:
                     bounds += (start, end)
             start = end
@@ -190,7 +199,8 @@ class Expression(_Compiled):
         if is_in_braces:
             source = source.removeprefix("{{").removesuffix("}}").strip()
         super().__init__(key, source, where, earlier_rules)
-        self.column = source if [source] == self.columns else None  # If it is nothing but a column's name.
+        # If the whole expression is just a column's name, this is that name.
+        self.column = source if [source] == self.columns else None
 
     def _as_jinja(self, source: str) -> str:
         return "{% set result = (" + source + ") %}"
@@ -204,7 +214,7 @@ class Expression(_Compiled):
         """Return the value for this row, or raise RowError. An empty cell is None."""
         if self.column:
             cell = row.get(self.column)
-            if type(cell) in (str, int):  # Jinja would hand it back as it is.
+            if type(cell) in (str, int):  # This is a fast path: Jinja would return the cell unchanged.
                 return cell
         _, result = self._run(row, notation)
         return result
@@ -217,24 +227,25 @@ class Expression(_Compiled):
 
 
 def _refuse_chained_powers(environment: Environment, source: str) -> None:
-    """Refuse 10**10**10, which Jinja groups from the left, where Python and mathematics start from the right."""
+    """Refuse `a ** b ** c`. Jinja reads it as `(a ** b) ** c`, but Python and mathematics as `a ** (b ** c)`."""
     tokens = [token.type for token in environment.lexer.tokenize(source)]
+    # Look for two `**` tokens with a single operand token between them.
     if any(first == third == "pow" for first, third in zip(tokens, tokens[2:], strict=False)):
         raise TemplateSyntaxError("a ** b ** c has two readings, so it needs parentheses", 1)
 
 
 def _joined(pieces: list[str]) -> str:
-    """Return the pieces as a plain str. The empty one in front keeps a single DataText from coming back itself."""
+    """Join the pieces. The leading "" ensures a plain str, even if the only piece is a `DataText`."""
     return "".join(["", *pieces])
 
 
 def _as_earlier_cell(value: Any) -> Any:
-    """Return the cell as releases up to 0.3 gave it to a task's `where`."""
+    """Wrap a cell so that it compares as it did in a task's `where` in releases up to 0.3."""
     return EarlierCell(value) if type(value) is str else or_null(value)
 
 
 def _cells_named(names: list[str], row: Fields, wrap: Callable[[Any], Any]) -> Fields:
-    """Return the wrapped cells for those of these names that the row has."""
+    """Return {name: wrap(cell)} for these column names, skipping any that the row lacks."""
     cells = {}
     for name in names:
         cell = _cell(row, name)
@@ -244,7 +255,7 @@ def _cells_named(names: list[str], row: Fields, wrap: Callable[[Any], Any]) -> F
 
 
 def _cell(row: Fields, name: str) -> Any:
-    """Return the cell of that column, or _ABSENT. Its exact name wins over one in another letter case."""
+    """Return the column's cell, or _ABSENT. Try the exact name first, and then ignore letter case."""
     if name in row:
         return row[name]
     return next((cell for column, cell in row.items() if folded(column) == folded(name)), _ABSENT)
@@ -254,6 +265,7 @@ def _columns_of_row(tree: nodes.Template) -> Iterator[str]:
     """Yield the columns that the template names as row.name or row["name"]."""
     for node in tree.find_all((nodes.Getitem, nodes.Getattr)):
         match node:
+            # Names like `row.items` and `row.get` are taken for dict methods, not columns.
             case nodes.Getattr(node=nodes.Name(name="row"), attr=name) if not hasattr(dict, name):
                 yield name
             case nodes.Getitem(node=nodes.Name(name="row"), arg=nodes.Const(value=str(name))):
@@ -265,7 +277,7 @@ def _as_plain_data(value: Any) -> Any:
     if value is NULL:
         return None
     if isinstance(value, Undefined):
-        return str(value)  # This raises UndefinedError.
+        return str(value)  # Converting an undefined variable raises Jinja's UndefinedError, which `_run` reports.
     if isinstance(value, list | tuple | Iterator | range):
         return [_as_plain_data(item) for item in value]
     return value

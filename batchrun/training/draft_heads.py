@@ -1,6 +1,7 @@
-"""Trains MTP or Medusa draft heads on a frozen model, from texts that it wrote. `fitting.py` has the command.
+"""Trains multi-token prediction (MTP) or Medusa draft heads for speculative decoding, on a frozen model's own output.
 
-The model's own head predicts the next token from a hidden state. Draft head k predicts the token k + 1 after that.
+From the hidden state at position i, the model's LM head predicts token i + 1. Draft head 0 predicts token i + 2, draft
+head 1 predicts token i + 3, and so on. `fitting.py` implements the `train-heads` command on top of this.
 """
 
 import math
@@ -20,15 +21,15 @@ from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.speculation.heads import TOKEN_IDS, head_matrix
 
 _BATCH_SIZE = 256
-_LEARNING_RATE = 2.0  # It is divided by the hidden size.
+_LEARNING_RATE = 2.0  # The actual learning rate is this divided by the hidden size.
 _WEIGHT_DECAY = 0.1
 _WARMUP_STEPS = 10
-_HOLD_OUT_EVERY = 20  # One request in this many is held out.
-_NO_TARGET = -100  # For a head that would look past the end of a text.
+_HOLD_OUT_EVERY = 20  # Every 20th request is held out of training, to measure accuracy.
+_NO_TARGET = -100  # This pads the targets that lie past the end of a text. The loss ignores it.
 
 
 class Examples(NamedTuple):
-    """One example for each position of the generated texts."""
+    """The training data, with one example for each position of the generated texts."""
 
     states: Tensor  # [positions, hidden]
     targets: Tensor  # [positions, heads]
@@ -53,27 +54,30 @@ def trainable_decoder(engine: Engine) -> Decoder:
 
 @torch.inference_mode()
 def collect(engine: Engine, requests: Iterable[tuple[Prompt, list[list[int]]]], num_heads: int) -> Examples:
-    """Run the model over its own texts. Each request is a prompt and the texts that were written after it."""
+    """Run the model over texts that it generated, and collect the hidden states and each head's target tokens.
+
+    Each request is a prompt, and the token ids of each sample that was generated for it.
+    """
     decoder = trainable_decoder(engine)
-    scheduler: Scheduler[Any] = engine.scheduler.emptied()
+    scheduler: Scheduler[Any] = engine.scheduler.emptied()  # This is a new scheduler for the engine's KV cache.
     texts = _texts_of(requests)
     states = []
     targets = []
     is_held_out = []
     while True:
-        _top_up(scheduler, texts, engine)
+        _refill_scheduler(scheduler, texts, engine)
         if scheduler.is_idle:
             break
         step, ready = scheduler.schedule()
         states.append(decoder.forward(step, engine.cache))
-        for sequence in ready:
-            text = sequence.task
-            # Each position's targets are a window of `num_heads` tokens, which starts after the model's own prediction.
+        for sequence in ready:  # These sequences reached their last token in this step.
+            text = sequence.task  # This is the `_Text` that was passed to `scheduler.add`.
+            # The LM head predicts generated token j, so the heads' targets are the `num_heads` tokens after j.
             later_tokens = torch.tensor(text.token_ids[1:] + [_NO_TARGET] * (num_heads - 1))
             targets.append(later_tokens.unfold(dimension=0, size=num_heads, step=1))
             is_held_out += [text.is_held_out] * sequence.num_read
             scheduler.finish(sequence)
-    if all(is_held_out):
+    if all(is_held_out):  # This is also true if there are no examples at all.
         raise Refusal("the results hold no generation of two tokens or more to learn from")
 
     device = decoder.head_kernels.device
@@ -90,18 +94,24 @@ def _texts_of(requests: Iterable[tuple[Prompt, list[list[int]]]]) -> Iterator[_T
             yield _Text(prompt, token_ids, is_held_out=number % _HOLD_OUT_EVERY == 0)
 
 
-def _top_up(scheduler: Scheduler[Any], texts: Iterator[_Text], engine: Engine) -> None:
+def _refill_scheduler(scheduler: Scheduler[Any], texts: Iterator[_Text], engine: Engine) -> None:
     """Add texts until two steps' worth of tokens are waiting."""
     for text in texts:
-        token_ids = engine.branches.marked(text.prompt, text.token_ids[:-2])  # The last two are only targets.
+        # `marked` joins the prompt and the generated tokens, and sets the engine's adapter and image flags in the ids.
+        # The last two tokens are not fed in, since no draft head would have a target at their positions.
+        token_ids = engine.branches.marked(text.prompt, text.token_ids[:-2])
         if len(text.token_ids) > 1 and len(token_ids) <= scheduler.cache.slots.capacity:
+            # `num_read` is the number of final positions whose hidden states are returned.
             scheduler.add(text, token_ids, origin=text.prompt, num_read=len(text.token_ids) - 1)
         if scheduler.num_waiting_tokens > 2 * scheduler.step_tokens:
             return
 
 
 class _DraftHeads:
-    """The heads in training. Each changes a hidden state, and the model's own frozen head then scores `token_ids`."""
+    """The trainable heads. Each adds a learned residual to the hidden state, and then applies the frozen LM head.
+
+    Only the LM head's rows for `token_ids` are used, so the draft heads predict within that reduced vocabulary.
+    """
 
     def __init__(self, decoder: Decoder, kind: str, examples: Examples, token_ids: Tensor) -> None:
         self._is_mtp = kind == "mtp"
@@ -116,21 +126,21 @@ class _DraftHeads:
         self.bias = torch.zeros(num_heads, 1, hidden_size, device=device, requires_grad=True)
 
     def logits(self, states: Tensor) -> Tensor:
-        """Return [heads, positions, token_ids] for `states` [positions, hidden]."""
+        """Return logits of shape [heads, positions, len(token_ids)] for `states` of shape [positions, hidden]."""
         change = states @ self.weight.to(states).mT
         if not self._is_mtp:
             change = F.silu(change + self.bias.to(states))
         return F.linear(states + change, self._model_weight, self._model_bias)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Return the content of the heads' file, under the names that checkpoints of their kind use."""
+        """Return the tensors to save, under the names that MTP or Medusa checkpoints use."""
         if self._is_mtp:
             stacked = {"mtp_heads.{}.proj.weight": self.weight}
         else:
             stacked = {"{}.0.linear.weight": self.weight, "{}.0.linear.bias": self.bias[:, 0]}
         tensors = {}
-        for pattern, of_all_heads in stacked.items():
-            for head, tensor in enumerate(of_all_heads):
+        for pattern, stacked_tensor in stacked.items():
+            for head, tensor in enumerate(stacked_tensor):
                 tensors[pattern.format(head)] = tensor.detach().cpu().clone()
         tensors[TOKEN_IDS] = self.token_ids.cpu()
         return tensors
@@ -139,18 +149,20 @@ class _DraftHeads:
 def fit(
     decoder: Decoder, examples: Examples, kind: str, epochs: int, say: Callable[[str], None]
 ) -> tuple[dict[str, Tensor], list[float | None]]:
-    """Return the heads' tensors by name, and each head's top-1 accuracy on the held-out requests."""
-    examples = Examples(*(tensor.clone() for tensor in examples))  # Autograd refuses tensors of inference mode.
-    # The heads choose only among the tokens that they are trained on.
+    """Train the heads. Return their tensors by name, and each head's top-1 accuracy on the held-out requests."""
+    # Tensors created in inference mode cannot be used with autograd, but their clones can.
+    examples = Examples(*(tensor.clone() for tensor in examples))
+    # Restrict the heads' vocabulary to the tokens that occur as training targets.
     token_ids = examples.targets[~examples.is_held_out].unique()
-    heads = _DraftHeads(decoder, kind, examples, token_ids[token_ids >= 0])
+    token_ids = token_ids[token_ids >= 0]  # Drop _NO_TARGET.
+    heads = _DraftHeads(decoder, kind, examples, token_ids)
     _train(heads, examples, epochs, say)
     return heads.tensors(), _held_out_accuracies(heads, examples)
 
 
 def _train(heads: _DraftHeads, examples: Examples, epochs: int, say: Callable[[str], None]) -> None:
     states, targets, is_held_out = examples
-    # A label is a target's index among the tokens that the heads choose from.
+    # A label is the target token's index in the heads' reduced vocabulary, which is sorted.
     target_indices = torch.searchsorted(heads.token_ids, targets.contiguous())
     labels = torch.where(targets >= 0, target_indices, _NO_TARGET)
     training_rows = (~is_held_out).nonzero()[:, 0]

@@ -1,4 +1,8 @@
-"""The work of `train-heads` and `kv-stats`, which fit a file to a model from a job's own texts."""
+"""Implements two commands that run a model over a job's own texts, and save what they compute to a file.
+
+`train-heads` trains draft heads for speculative decoding on the job's generated texts. `kv-stats` collects the
+attention query statistics that KV cache pruning needs, from the job's prompts.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -45,13 +49,13 @@ _PLAIN_ENGINE: dict[str, Any] = {
 
 
 class _Generated(NamedTuple):
-    """What an output holds for one request."""
+    """The generation that an output folder stores for one request."""
 
-    request_hash: Any
+    request_hash: Any  # The request's hash at the time of generation, which reveals a later change to the request.
     texts: list[list[int]]  # The token ids of each sample.
 
 
-_Generations = dict[tuple[str, str | None], _Generated]  # By id and question id.
+_Generations = dict[tuple[str, str | None], _Generated]  # The key is (row id, question id).
 
 
 def train_heads(job: Job, target: Path, kind: str, num_heads: int, epochs: int, most_tokens: int) -> dict[str, Any]:
@@ -65,7 +69,7 @@ def train_heads(job: Job, target: Path, kind: str, num_heads: int, epochs: int, 
         raise Refusal(f"{job.output_path} holds no generations to learn from")
 
     requests = (request for request in _requests(job) if _has_generation(request, generations))
-    engine = _own_engine(job)
+    engine = _builtin_engine(job)
     prompts_with_texts = (
         (prompt, generations[request.id, request.question_id].texts)
         for request, prompt in _with_prompts(requests, engine.renderer)
@@ -73,19 +77,20 @@ def train_heads(job: Job, target: Path, kind: str, num_heads: int, epochs: int, 
     examples = draft_heads.collect(engine, prompts_with_texts, num_heads)
     decoder = draft_heads.trainable_decoder(engine)
     tensors, accuracies = draft_heads.fit(decoder, examples, kind=kind, epochs=epochs, say=console.say)
-    # Heads can repeat what they were trained on, so only those who can read that may read them.
+    # The heads could leak their training data, so only users who can read the manifest and results may read the file.
     with writing(target, readers_of([job], [job.output_path])) as file:
         file.write(save(tensors, {"kind": kind}))
     return {"file": str(target), "tokens": len(examples.states), "held_out_accuracy": accuracies}
 
 
 def _stored_generations(results: Results, max_tokens: int) -> _Generations:
-    """Return an output's first generations, until they hold `max_tokens` tokens."""
+    """Read generations from the start of the results, until they add up to at least `max_tokens` tokens."""
     generations = {}
     num_tokens = 0
     for row in results.rows(["id", "question_id", "request_hash", "token_ids", "samples"]):
         if row["token_ids"] and num_tokens < max_tokens:
-            texts = [sample["token_ids"] for sample in row["samples"] or [row]]
+            samples = row["samples"] or [row]  # A row with a single sample holds its token ids directly.
+            texts = [sample["token_ids"] for sample in samples]
             generations[row["id"], row["question_id"]] = _Generated(row["request_hash"], texts)
             num_tokens += sum(map(len, texts))
     return generations
@@ -102,14 +107,14 @@ def write_kv_statistics(job: Job, target: Path, most_tokens: int) -> dict[str, A
     check_target(target, [job])
     requests = _requests(job)
     first_request = next(requests)  # A bad manifest is refused here, before the model is loaded.
-    engine = _own_engine(job)
-    pruning.prunable(engine.renderer.config)
+    engine = _builtin_engine(job)
+    pruning.prunable(engine.renderer.config)  # This raises Refusal if the model does not support pruning.
     decoder = decoder_with(engine.network, Feature.KV_PRUNING)
     assert decoder is not None
 
-    scheduler: Any = engine.scheduler.emptied()
+    scheduler: Any = engine.scheduler.emptied()  # This is a new scheduler for the engine's KV cache.
     for _, prompt in _with_prompts(chain([first_request], requests), engine.renderer):
-        token_ids = engine.branches.marked(prompt, [])
+        token_ids = engine.branches.marked(prompt, [])  # These are the prompt's ids, with adapter and image flags set.
         scheduler.add(None, token_ids[: scheduler.cache.slots.capacity])
         if scheduler.num_waiting_tokens >= most_tokens:
             break
@@ -122,8 +127,8 @@ def write_kv_statistics(job: Job, target: Path, most_tokens: int) -> dict[str, A
     return {"file": str(target), "tokens": statistics["metadata"]["tokens"]}
 
 
-def _own_engine(job: Job) -> Engine:
-    """Load batchrun's own engine, whichever the job names, since no other shows its hidden states."""
+def _builtin_engine(job: Job) -> Engine:
+    """Load batchrun's built-in engine even if the job names another, since only it exposes hidden states."""
     plain_job = replace(job, engine=replace(job.engine, **_PLAIN_ENGINE))
     engine = Session(plain_job, console.say).engine
     assert isinstance(engine, Engine)
@@ -137,7 +142,7 @@ def _requests(job: Job) -> Iterator[Request]:
 
 
 def _with_prompts(requests: Iterator[Request], renderer: Renderer) -> Iterator[tuple[Request, Prompt]]:
-    """Yield each request with its first prompt. Requests that would be error rows are skipped."""
+    """Yield each request with its first rendered prompt. Skip requests that are invalid or cannot be rendered."""
     for request in requests:
         if isinstance(request.query, RowError):
             continue

@@ -1,6 +1,7 @@
-"""Fits a linear probe on hidden states by ridge regression, choosing its layer and strength by cross-validation.
+"""Fits a linear probe on hidden states by ridge regression, choosing the layer and L2 penalty by cross-validation.
 
-`batchrun tune` tries such a probe as one way to answer a question. The targets are the gold options, one-hot.
+`batchrun tune` tries such a probe as one way to answer a multiple-choice question. The regression targets are the gold
+(correct) options, one-hot encoded, and a "score" is the regression's output for one option.
 """
 
 from collections.abc import Iterator
@@ -9,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 FOLDS = 5
-_STRENGTHS = np.geomspace(0.01, 10, 7)  # The penalty for each dimension of the states, which are standardised.
-_LOGIT_SCALES = np.geomspace(1, 30, 40)
-_ERROR_TOLERANCE = 1.02  # A lower layer is cheaper, and is taken if its error is within this factor of the best.
-_MIN_STD = 1e-6  # It keeps a constant dimension from dividing by zero.
+_STRENGTHS = np.geomspace(0.01, 10, 7)  # The L2 penalty is one of these candidates times the hidden size.
+_LOGIT_SCALES = np.geomspace(1, 30, 40)  # These are the candidate factors for turning scores into logits.
+_ERROR_TOLERANCE = 1.02  # An earlier layer is cheaper to run, so it wins if its error is within 2% of the best.
+_MIN_STD = 1e-6  # This avoids dividing by zero when a dimension is constant.
 
 
 class LinearProbe(NamedTuple):
@@ -24,12 +25,12 @@ class LinearProbe(NamedTuple):
     bias: np.ndarray  # [options]
 
     def logits(self, states: np.ndarray) -> np.ndarray:
-        """Return [rows, options] for states of [rows, layers, hidden]."""
+        """Return logits of shape [rows, options] for states of shape [rows, layers, hidden]."""
         return states[:, self.layer] @ self.weight.T + self.bias
 
 
 class _RidgePath:
-    """One layer's regressions at every strength, from one singular value decomposition."""
+    """Solves one layer's ridge regression for any penalty strength, reusing a single singular value decomposition."""
 
     def __init__(self, states: np.ndarray, targets: np.ndarray) -> None:
         """`states` is [rows, hidden], and `targets` is [rows, options]."""
@@ -45,7 +46,7 @@ class _RidgePath:
         self._right_vectors = right_vectors  # [rank, hidden]
 
     def held_out_scores(self, strength: float, folds: np.ndarray) -> np.ndarray:
-        """Return what each row would score had its fold been left out, as [rows, options].
+        """Return each row's scores under a regression fitted without that row's fold, as [rows, options].
 
         The hat matrix H, which maps targets to fitted scores, gives this without a refit: a fold's held-out residuals
         are its ordinary residuals, multiplied by the inverse of the fold's own block of I - H.
@@ -53,7 +54,8 @@ class _RidgePath:
         num_rows = len(folds)
         squares = self._singular_values**2
         shrinkage = squares / (squares + strength * self._hidden_size)
-        # H is shrunk_basis @ basis.T. The first column is the intercept, which is not penalised.
+        # H = shrunk_basis @ basis.T. The first column of `basis` is the intercept, scaled to unit length. It is not
+        # penalised, so its shrinkage factor is 1.
         intercept = np.full(num_rows, num_rows**-0.5)
         basis = np.column_stack([intercept, self._left_vectors])
         shrunk_basis = basis * np.append(1, shrinkage)
@@ -64,7 +66,7 @@ class _RidgePath:
         return self._targets - residuals
 
     def solution(self, strength: float) -> tuple[np.ndarray, np.ndarray]:
-        """Return the weight and the bias of the regression on all rows, for states that are not standardised."""
+        """Fit on all rows. Return a weight and a bias that apply to raw states, with the standardisation folded in."""
         gains = self._singular_values / (self._singular_values**2 + strength * self._hidden_size)
         projected_targets = self._targets.T @ self._left_vectors
         weight = (projected_targets * gains) @ self._right_vectors / self._std
@@ -79,13 +81,17 @@ def _folds_of(groups: np.ndarray) -> np.ndarray:
 
 
 def _fold_masks(folds: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield, for each fold that has rows, whether each row is in it."""
+    """Yield a boolean mask over the rows for each non-empty fold."""
     for fold in np.unique(folds):
         yield folds == fold
 
 
 def fit(states: np.ndarray, gold: np.ndarray, num_options: int, groups: np.ndarray) -> LinearProbe:
-    """Fit a probe on states of [rows, layers, hidden]. `gold` has each row's option, and `groups` its document."""
+    """Fit a probe on states of shape [rows, layers, hidden].
+
+    `gold` holds the index of each row's correct option. `groups` identifies each row's document, so that rows about the
+    same document fall in the same fold.
+    """
     targets = np.eye(num_options)[gold]
     folds = _folds_of(groups)
     paths = [_RidgePath(states[:, layer], targets) for layer in range(states.shape[1])]
@@ -96,7 +102,7 @@ def fit(states: np.ndarray, gold: np.ndarray, num_options: int, groups: np.ndarr
     errors = ((scores - targets) ** 2).sum(axis=(2, 3))  # [layers, strengths]
 
     is_good_layer = errors.min(axis=1) <= _ERROR_TOLERANCE * errors.min()
-    layer = int(np.argmax(is_good_layer))  # The first of them.
+    layer = int(np.argmax(is_good_layer))  # argmax finds the first True, which is the earliest good layer.
     strength_index = int(errors[layer].argmin())
     strength = _STRENGTHS[strength_index]
     weight, bias = paths[layer].solution(strength)
@@ -105,7 +111,7 @@ def fit(states: np.ndarray, gold: np.ndarray, num_options: int, groups: np.ndarr
 
 
 def _best_logit_scale(held_out_scores: np.ndarray, gold: np.ndarray) -> float:
-    """Return the factor that turns scores of [rows, options] into the logits under which the gold is likeliest."""
+    """Return the scale for which softmax(scale * held_out_scores) gives the gold options the highest likelihood."""
     logits = _LOGIT_SCALES[:, None, None] * held_out_scores  # [scales, rows, options]
     gold_logits = logits[:, range(len(gold)), gold]
     log_likelihoods = (gold_logits - np.logaddexp.reduce(logits, axis=-1)).sum(axis=1)
@@ -113,7 +119,7 @@ def _best_logit_scale(held_out_scores: np.ndarray, gold: np.ndarray) -> float:
 
 
 def cross_validated(states: np.ndarray, gold: np.ndarray, num_options: int, groups: np.ndarray) -> np.ndarray:
-    """Return each row's prediction, by a probe whose weights, layer and strength were all chosen without that row."""
+    """Predict each row's option with a probe whose weights, layer and strength were chosen without that row's fold."""
     predictions = np.zeros(len(gold), int)
     for in_fold in _fold_masks(_folds_of(groups)):
         probe = fit(states[~in_fold], gold[~in_fold], num_options, groups[~in_fold])

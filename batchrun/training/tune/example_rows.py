@@ -1,6 +1,6 @@
 """Writes a file of few-shot examples for a tuned task.
 
-The file travels with the task, so it holds no more of the user's table than the model is shown.
+The file may be shared along with the task, so it holds only the answers and the cells that the model is shown.
 """
 
 import json
@@ -21,28 +21,30 @@ from batchrun.quality import decisions
 from batchrun.quality.labelled import Graded
 from batchrun.tasks.task import Question
 
+# This matches a JSON number without an exponent. With at most 18 digits, the integer part always fits in an int64.
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 _encode_lines = msgspec.json.Encoder(enc_hook=str).encode_lines
 
 
 def write_examples(path: Path, job: Job, question_id: str, question: Question, examples: list[Graded]) -> bool:
-    """Write JSON Lines with each example's answer, and the cells that its prompt for that question depends on.
+    """Write a JSON Lines file with each example's answer, and the cells that its prompt for the question depends on.
 
-    Return False if the rows would not give the same prompts from that file, as when a cell's type has no JSON form.
+    Return False if reading the file back does not reproduce the prompts, as when a cell's type has no JSON form.
     """
     assert job.task_content is not None
     task = job.task_content.for_examples(question_id, question.replace(gold=None))
-    reading = replace(job.with_task(task).reading, hashes=False)
-    parser = RecordParser(reading, lambda warning: None, needs_ids=False)
+    read_options = replace(job.with_task(task).reading, hashes=False)
+    parser = RecordParser(read_options, lambda warning: None, needs_ids=False)
     rows = [_used_cells(parser, example) | {GOLD: _answer_of(example)} for example in examples]
     wanted_queries = [_query_of(parser, example.row["record"]) for example in examples]
 
-    file_reading = replace(reading, encoding=None, header=None, table=None)  # These describe the manifest.
-    # A template may add two cells of a CSV file, but not two texts of a JSON file.
+    # The manifest's encoding, header and table options do not apply to the new file.
+    file_read_options = replace(read_options, encoding=None, header=None, table=None)
+    # CSV cells act as numbers in `{{ a + b }}`, but JSON strings do not. So retry with real numbers if necessary.
     rows_with_numbers = [_with_numbers(row) for row in rows]
     for candidate_rows in (rows, rows_with_numbers):
         path.write_bytes(_encode_lines(candidate_rows))
-        written = Manifest([path], file_reading, lambda warning: None)
+        written = Manifest([path], file_read_options, lambda warning: None)
         queries = [_query_of(written.parser, record) for record in written.records()]
         if queries == wanted_queries:
             return True
@@ -50,7 +52,7 @@ def write_examples(path: Path, job: Job, question_id: str, question: Question, e
 
 
 def _query_of(parser: RecordParser, located_record: tuple[Any, ...]) -> object:
-    """Return what the parser asks the model about a record, which is given as (source, line, position, fields)."""
+    """Parse a record, given as (source, line, position, fields), and return its query: what the model is asked."""
     parsed = parser.parse(*located_record)
     return parsed.requests[0].query
 
@@ -62,7 +64,7 @@ def _answer_of(example: Graded) -> Any:
 
 
 def _with_numbers(row: Fields) -> Fields:
-    """Return the row with each cell that spells a plain number as that number."""
+    """Return a copy of the row with strings like "12" and "0.5" converted to numbers, except in the gold answer."""
     converted = dict(row)
     for name, cell in row.items():
         if name != GOLD and isinstance(cell, str) and _JSON_NUMBER.fullmatch(cell):
@@ -73,8 +75,8 @@ def _with_numbers(row: Fields) -> Fields:
 def _used_cells(parser: RecordParser, example: Graded) -> Fields:
     """Return the cells that the example's request depends on.
 
-    Each cell is taken out in turn, and put back if the request changes. The template's own list of names would miss
-    row[name], and would keep all of `post` for `post.body`.
+    Remove each cell in turn, and put it back if the request changes. The template's list of column names is not enough:
+    it misses a dynamic lookup like `row[name]`, and would keep all of `post` when only `post.body` is used.
     """
     source, line, position, record = example.row["record"]
     row = _copy_of(record)
@@ -86,20 +88,21 @@ def _used_cells(parser: RecordParser, example: Graded) -> Fields:
             return None
 
     def prune(value: Any) -> None:
-        """Remove, in place, the keys in this part of `row` that make no difference."""
+        """Remove, in place, the keys in this part of `row` that do not affect the query."""
         if isinstance(value, list):
             for item in value:
                 prune(item)
         elif isinstance(value, dict):
-            whole = dict(value)
+            original = dict(value)
             unused = set()
-            for key in whole:
+            for key in original:
                 del value[key]
                 if current_query() == wanted_query:
                     unused.add(key)
-                else:  # It goes back in its place, since a template may show an object whole.
+                else:
+                    # Restore the key at its original position, since a template may print the whole dict in order.
                     value.clear()
-                    value.update({name: cell for name, cell in whole.items() if name not in unused})
+                    value.update({name: cell for name, cell in original.items() if name not in unused})
                     prune(value[key])
 
     wanted_query = current_query()
@@ -108,7 +111,7 @@ def _used_cells(parser: RecordParser, example: Graded) -> Fields:
 
 
 def _copy_of(value: Any) -> Any:
-    """Return a copy that shares no dict or list with the value."""
+    """Copy nested dicts and lists. Unlike `copy.deepcopy`, this makes separate copies of one that occurs twice."""
     if isinstance(value, dict):
         return {key: _copy_of(item) for key, item in value.items()}
     if isinstance(value, list):

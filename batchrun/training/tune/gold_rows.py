@@ -1,6 +1,6 @@
-"""Finds the rows of a manifest that have a gold value, a known right answer. `batchrun tune` compares on these.
+"""Finds the manifest rows with a gold value (a known correct answer), on which `batchrun tune` compares strategies.
 
-Some of a question's gold rows are set apart as few-shot examples, and the others are judged.
+Some of a question's gold rows are set aside as few-shot examples, and accuracy is measured on the rest.
 """
 
 from collections import Counter
@@ -21,21 +21,23 @@ from batchrun.quality.labelled import Graded, Labelled, labelled
 from batchrun.tasks.examples import as_row, balanced, example_of
 from batchrun.tasks.task import Question
 
-# How many rows become few-shot examples.
+# These determine how many rows become few-shot examples.
 _EXAMPLES_PER_OPTION = 2
 _MIN_EXAMPLES = 8
 _MAX_EXAMPLES = 100
-_EXAMPLES_WITH_OWN_OPTIONS = 4  # Where each row has other options. Fewer than this are never worth showing.
-_ROWS_PER_EXAMPLE = 4  # The other rows are left to judge on.
+# This is the count when the options differ from row to row. For any question, fewer examples are not worth showing.
+_EXAMPLES_WITH_PER_ROW_OPTIONS = 4
+_ROWS_PER_EXAMPLE = 4  # At most one row in four becomes an example, which leaves the rest for measuring accuracy.
 
 
 def gold_questions(job: Job, gold: Gold) -> dict[str | None, Labelled]:
     """Return the manifest's rows with gold values, by question id.
 
-    Each row has its `query`, and in `record` what a parser takes to ask it in another way.
+    Each row holds its parsed `query`, and a `record` with the arguments of `RecordParser.parse`. The record lets a
+    strategy parse the row again with a different version of the question.
     """
     manifest = open_manifest(job)
-    scan_unique(manifest)  # Refuses what a run would refuse.
+    scan_unique(manifest)  # This raises Refusal for any manifest that a real run would refuse.
     return labelled(gold, _rows_with_records(manifest))
 
 
@@ -46,15 +48,20 @@ def _rows_with_records(manifest: Manifest) -> Iterator[Fields]:
 
 
 class GoldRows:
-    """One question's gold rows. They are shuffled, always alike, but those of one document stay together."""
+    """One question's gold rows, shuffled deterministically, with the rows of each document kept together."""
 
     def __init__(self, question_id: str, question: Question, graded: list[Graded], reads_files: bool) -> None:
-        """`reads_files` says that the rows name files, which a file of few-shot examples could not carry."""
+        """Shuffle the rows and choose the few-shot examples.
+
+        Each item of `graded` is a row with its gold value. If `reads_files`, the rows refer to document or image files.
+        An examples file cannot include those, so no examples are chosen.
+        """
         self.question_id = question_id
         self.question = question
         self.graded = sorted(graded, key=_shuffled_order)
         self.queries: list[Query] = [row.row["query"] for row in self.graded]
-        self.groups = np.array([_group_of(query) for query in self.queries])  # [rows], equal for the same document.
+        # This has one hash for each row. Rows about the same document have the same hash.
+        self.groups = np.array([_group_of(query) for query in self.queries])
         self.has_fixed_options = question.choices is not None
         self.is_multi_label = decisions.is_multi_label(graded[0].row)
 
@@ -72,7 +79,7 @@ class GoldRows:
 
     @property
     def majority(self) -> float:
-        """The accuracy of always giving the commonest answer, on the rows that are judged."""
+        """The accuracy of always giving the commonest answer, on the rows that are not few-shot examples."""
         judged = [row for row, is_example in zip(self.graded, self.is_example, strict=True) if not is_example]
         answer_counts = Counter(tuple(row.gold) for row in judged)
         return max(answer_counts.values()) / len(judged)
@@ -80,13 +87,14 @@ class GoldRows:
 
 def _choose_examples(question: Question, graded: list[Graded]) -> list[Graded]:
     """Return the rows that serve as few-shot examples, or none if there are too few rows to spare."""
+    # Keying by the digest of the input removes duplicate rows.
     rows_by_digest = {row.row["query"].input_digest: row for row in graded}
     if question.choices:
         count = max(_EXAMPLES_PER_OPTION * len(question.choices), _MIN_EXAMPLES)
     else:
-        count = _EXAMPLES_WITH_OWN_OPTIONS
+        count = _EXAMPLES_WITH_PER_ROW_OPTIONS
     count = min(count, _MAX_EXAMPLES, len(rows_by_digest) // _ROWS_PER_EXAMPLE)
-    if count < _EXAMPLES_WITH_OWN_OPTIONS:
+    if count < _EXAMPLES_WITH_PER_ROW_OPTIONS:
         return []
     chosen = balanced(map(example_of, graded), n=count)
     return [rows_by_digest[example.query.input_digest] for example in chosen]

@@ -1,6 +1,8 @@
 """Lists the strategies that `batchrun tune` tries for a decision, which is a question with options to choose from.
 
-A strategy is one way to ask, such as by the options' letters or with few-shot examples. Messages call it a way.
+A strategy is one way to ask the question. User-facing messages call it a "way". The model can be scored on the options'
+letters, their names or their full text. A strategy may add few-shot examples, reasoning before the answer, or
+rotations, which ask again with the options in a different order.
 """
 
 from dataclasses import replace
@@ -14,7 +16,7 @@ from batchrun.tasks.task import ExampleFile, Question, Task
 from batchrun.training.tune.example_rows import write_examples
 from batchrun.training.tune.gold_rows import GoldRows
 
-_STRATEGY_SETTINGS = ("scoring", "rotations", "reason")
+_STRATEGY_SETTINGS = ("scoring", "rotations", "reason")  # These are the settings that the strategies vary.
 _MAX_ROTATIONS = 4
 _REASONING_TOKENS = 96
 
@@ -23,7 +25,7 @@ class Strategy(NamedTuple):
     """One way to ask a question."""
 
     name: str
-    question: Question  # The whole question, as a task would have it.
+    question: Question  # The task's question, with this strategy's settings and examples applied.
 
 
 def task_of(job: Job) -> Task:
@@ -33,24 +35,24 @@ def task_of(job: Job) -> Task:
 
 
 def without_fits(job: Job) -> Job:
-    """Return the job without its task's linear probes, which may have been fitted on another model.
+    """Prepare a job for tuning. Remove its linear probes (`head`), which may have been fitted on another model.
 
-    The settings of the strategy move from the job into each decision, so that each can be asked in its own way.
+    Also move the job-wide `_STRATEGY_SETTINGS` into each decision, so that each question can be tuned independently.
     """
     task = task_of(job)
     job_settings = {name: job.defaults[name] for name in _STRATEGY_SETTINGS if name in job.defaults}
     questions = {
-        question_id: _with_own_strategy(question.replace(head=None), job_settings)
+        question_id: _with_job_strategy_settings(question.replace(head=None), job_settings)
         for question_id, question in task.questions.items()
     }
-    task = task.replace(settings=_without_strategy(task.settings), questions=questions)
-    return replace(job, defaults=_without_strategy(job.defaults)).with_task(task)
+    task = task.replace(settings=_without_strategy_settings(task.settings), questions=questions)
+    return replace(job, defaults=_without_strategy_settings(job.defaults)).with_task(task)
 
 
 def strategies_for(job: Job, rows: GoldRows, examples_file: Path) -> list[Strategy]:
-    """Return the strategies to try, the task's own first. Write the few-shot examples that they name to that file."""
+    """Return the strategies to try, starting with the task's current one. Write new examples to `examples_file`."""
     own = rows.question
-    plain = own.replace(examples=None, prior=None, head=None, settings=_without_strategy(own.settings))
+    plain = own.replace(examples=None, prior=None, head=None, settings=_without_strategy_settings(own.settings))
     examples = own.examples
     if rows.examples and write_examples(examples_file, job, rows.question_id, plain, rows.examples):
         examples = ExampleFile(str(examples_file))
@@ -58,7 +60,8 @@ def strategies_for(job: Job, rows: GoldRows, examples_file: Path) -> list[Strate
     max_options = max(len(query.choices or ()) for query in rows.queries)
     strategies = []
     if rows.is_multi_label or max_options <= len(LETTERS):
-        num_orders = 2 if rows.is_multi_label else max_options  # Each label is a question of yes or no.
+        # Each label of a multi-label question is asked as a yes/no question, so it has two options to rotate.
+        num_orders = 2 if rows.is_multi_label else max_options
         rotations = min(_MAX_ROTATIONS, num_orders)
         strategies.append(Strategy("letters", plain))
         strategies.append(Strategy("letters, rotations", plain.with_settings(rotations=rotations)))
@@ -70,25 +73,27 @@ def strategies_for(job: Job, rows: GoldRows, examples_file: Path) -> list[Strate
         strategies.append(Strategy("names", by_name))
         if examples is not None:
             strategies.append(Strategy("names, examples", by_name.replace(examples=examples)))
-        if not any(query.descriptions for query in rows.queries):  # Scoring by text would not show them.
+        # Scoring by text would not show the options' descriptions to the model.
+        if not any(query.descriptions for query in rows.queries):
             strategies.append(Strategy("text", plain.with_settings(scoring="text")))
 
+    # If the task's current question equals none of the strategies above, add it under the name "as given".
     first = next((strategy for strategy in strategies if strategy.question == own), Strategy("as given", own))
     return [first, *(strategy for strategy in strategies if strategy is not first)]
 
 
-def _with_own_strategy(question: Question, job_settings: Fields) -> Question:
-    """Return a decision with the job's settings of the strategy copied into it, wherever it has none of its own."""
+def _with_job_strategy_settings(question: Question, job_settings: Fields) -> Question:
+    """Copy the job-wide strategy settings into a decision. The question's own settings take precedence."""
     if not question.has_choices:
         return question
     settings = dict(job_settings)
     if len(question.choices or ()) > len(LETTERS):
-        settings = {"scoring": "name"} | settings
+        settings = {"scoring": "name"} | settings  # There are too few letters, so default to scoring by name.
     is_multi_label = "multi" in (question.type or "").lower()
     if is_multi_label:
-        settings.pop("scoring", None)
+        settings.pop("scoring", None)  # A multi-label question that sets `scoring` itself would be rejected.
     return question.replace(settings=settings | question.settings)
 
 
-def _without_strategy(settings: Fields) -> Fields:
+def _without_strategy_settings(settings: Fields) -> Fields:
     return {name: value for name, value in settings.items() if name not in _STRATEGY_SETTINGS}

@@ -1,8 +1,10 @@
-"""Runs one strategy on a question's gold rows, and scores it as it is, with a batch prior, and with a linear probe.
+"""Runs one strategy on a question's gold rows, and scores it unchanged, with a batch prior, and with a linear probe.
 
-A strategy is one way to ask a question, and gold rows are those whose right answer is known. A batch prior divides each
-option's probability by its mean over the rows. A linear probe predicts the option from a hidden state. A question has
-one part in which an option is chosen, or one for each label if it is multi-label.
+A strategy is one way to ask a question, and gold rows are those whose correct answer is known. A batch prior divides
+each option's probability by its mean over the rows. A linear probe predicts the option from a hidden state.
+
+In array shapes, `parts` is the number of choices made for each row. It is 1, except that a multi-label question makes
+one yes/no choice for each label.
 """
 
 from collections.abc import Iterator
@@ -27,31 +29,31 @@ from batchrun.training import ridge
 from batchrun.training.tune.gold_rows import GoldRows
 from batchrun.training.tune.strategies import Strategy, task_of
 
-# What a variant adds to its strategy. These words end up in its name.
+# These are the values of `Variant.addition`. They appear in the variant's name, as in "letters, prior".
 PLAIN = ""
 WITH_PRIOR = "prior"
 WITH_PROBE = "head"
 
-_ROWS_FOR_COST = 128
+_ROWS_FOR_COST = 128  # A strategy's token cost is estimated from the prompts of the first 128 rows.
 _PROBABILITIES_SCHEMA = pa.schema([SCHEMA.field(name) for name in ("question_id", "type", "probabilities")])
 
-Predictions = dict[int, np.ndarray]  # By row index: the chosen option of each part, [parts].
+Predictions = dict[int, np.ndarray]  # This maps a row's index to its predicted options, of shape [parts].
 
 
 class TrialProbe(NamedTuple):
     """A linear probe that a trial has fitted."""
 
     fitted: ridge.LinearProbe
-    depth: int  # How many layers run before it.
-    row_indices: list[int]  # The gold rows that it was fitted on.
+    depth: int  # The number of model layers that run before the probe.
+    row_indices: list[int]  # The indices of the gold rows that it was fitted on.
 
 
 class Variant(NamedTuple):
-    """A strategy with one of the additions that need no further run of the model, and how well it does."""
+    """One way to turn a trial's model outputs into predictions, with its score. A trial's variants share one run."""
 
     trial: "Trial"
-    addition: str
-    is_correct: np.ndarray  # [judged rows]
+    addition: str  # PLAIN, WITH_PRIOR or WITH_PROBE.
+    is_correct: np.ndarray  # One boolean for each answered row that is not a few-shot example.
     score: Score
     probe: TrialProbe | None = None
 
@@ -66,24 +68,27 @@ class PendingRequest(NamedTuple):
 
     row_index: int
     request: Request
-    outcomes: list[Outcome]  # The trial's list to which its outcome is to be appended.
+    outcomes: list[Outcome]  # The caller appends the request's outcome to this list, which belongs to the trial.
 
 
 class _TrainingSet(NamedTuple):
-    """What a probe is fitted on. A case is a row, or one label of a multi-label row with the options yes and no."""
+    """A probe's training data. Each row is one case, except that a multi-label row has one yes/no case per label."""
 
     row_indices: list[int]
     states: np.ndarray  # [cases, depths, hidden]
     gold: np.ndarray  # [cases]
     num_options: int
-    groups: np.ndarray  # [cases]
+    groups: np.ndarray  # [cases]. Cases about the same document have the same value, and share a fold.
 
 
 class Trial:
-    """One strategy, and its answers to the first gold rows so far."""
+    """One strategy, and the answers that it has given so far. It works through the gold rows in order."""
 
     def __init__(self, job: Job, rows: GoldRows, strategy: Strategy, depths: tuple[int, ...]) -> None:
-        """Probes are tried after these numbers of layers. Raise Refusal if the question cannot be asked in this way."""
+        """Parse the gold rows into requests. Raise Refusal if the question cannot be asked with this strategy.
+
+        A linear probe is tried after each number of layers in `depths`.
+        """
         self.rows = rows
         self.strategy = strategy
         self.job = job.with_task(task_of(job).asking_only(rows.question_id, strategy.question))
@@ -93,22 +98,27 @@ class Trial:
         can_have_probe = rows.has_fixed_options and all(map(_can_have_probe, self._queries))
         self._depths = depths if can_have_probe else ()
         self.answers: list[Outcome] = []
-        self._hidden_states: list[Outcome] = []  # For the same rows as the answers, if probes are tried.
+        self._hidden_states: list[Outcome] = []  # If probes are tried, this has one entry for each answer.
         self.variants: list[Variant] = []
-        self.prompt_tokens = 0.0  # Computed for each further row. `costs` fills it in.
+        self.prompt_tokens = 0.0  # The prompt tokens that each additional row costs. `costs.py` sets this.
 
     @property
     def likely_tokens(self) -> float:
-        """The tokens that a row is likely to take. Reasoning is written, and then read again."""
-        return max(self.prompt_tokens + 2 * self._queries[0].settings.reason, 1)
+        """The estimated number of tokens per row. It is at least 1, since callers divide by it."""
+        max_reasoning_tokens = self._queries[0].settings.reason
+        # Reasoning tokens count twice: they are generated, and then read again as part of a prompt.
+        return max(self.prompt_tokens + 2 * max_reasoning_tokens, 1)
 
     @property
     def shares_documents(self) -> bool:
-        """Whether its prompts start with the document, as those of other strategies and other questions can."""
+        """Whether every prompt starts with the document, so that other trials can share that prefix."""
         return all(not query.examples and query.settings.layout == "document-first" for query in self._queries)
 
     def sample_prompts(self, renderer: Renderer) -> list[list[bytes]]:
-        """Return the prompts of each of the first rows, as int32 token ids. Raise the error if most rows fail."""
+        """Render the first rows, and return each row's prompts as the bytes of their int32 token ids.
+
+        If at least half of the rows fail, raise the first RowError.
+        """
         prompts_by_row = []
         errors = []
         for request in self._requests[:_ROWS_FOR_COST]:
@@ -125,7 +135,7 @@ class Trial:
         return prompts_by_row
 
     def pending_requests(self, num_rows: int) -> Iterator[PendingRequest]:
-        """Yield the requests that it takes to have answered so many rows."""
+        """Yield the requests that are still needed to have answers for the first `num_rows` rows."""
         for index in range(len(self.answers), min(num_rows, len(self._requests))):
             request = self._requests[index]
             yield PendingRequest(index, request, self.answers)
@@ -133,17 +143,17 @@ class Trial:
                 yield PendingRequest(index, self._for_hidden_states(request), self._hidden_states)
 
     def _for_hidden_states(self, request: Request) -> Request:
-        """Return the request whose outcome has the hidden states at the probe's depths."""
+        """Return a copy of the request that asks for hidden states. A `Probe` without a file makes the engine do so."""
         if not isinstance(request.query, Query):
             return request
         query = msgspec.structs.replace(request.query, head=Probe(None, self._depths))
         return msgspec.structs.replace(request, query=query)
 
     def judge(self, num_layers: int) -> None:
-        """Score the variants on the rows answered so far, but for the examples. An error counts as a wrong answer."""
+        """Score the variants on the rows answered so far, except few-shot examples. An error counts as wrong."""
         answers = {index: outcome for index, outcome in enumerate(self.answers) if isinstance(outcome, Answer)}
         generated_tokens = sum(answer.generated_tokens for answer in answers.values())
-        # Reasoning counts twice, since it is written and then read again.
+        # The generated tokens are reasoning, which counts twice, as in `likely_tokens`.
         tokens = self.prompt_tokens + 2 * generated_tokens / len(self.answers)
         self.variants = [
             self._variant(addition, predictions, tokens, num_layers)
@@ -156,13 +166,16 @@ class Trial:
             self.variants.append(variant._replace(probe=probe))
 
     def _predictions_of(self, answers: dict[int, Answer]) -> dict[str, Predictions]:
-        """Return what the answers predict, by addition: as they are, and with a batch prior where one can apply."""
+        """Return the predictions, keyed by `Variant.addition`: PLAIN, and WITH_PRIOR where a prior applies."""
         question = self.strategy.question
         rows = [{"type": answer.type, "probabilities": answer.probabilities} for answer in answers.values()]
         table = pa.Table.from_pylist(rows, _PROBABILITIES_SCHEMA)
         plain = _predictions_in(table, list(answers))
-        # A prior is of an option's place, which means something only if the options are fixed, or go by letters.
-        if not self.rows.has_fixed_options and "scoring" in question.settings:
+        # The prior corrects a bias towards an option's position. That is meaningful only if all rows have the same
+        # options, or if the model answers with a letter, which it does when `scoring` is not set.
+        is_scored_by_letter = "scoring" not in question.settings
+        can_use_prior = self.rows.has_fixed_options or is_scored_by_letter
+        if not can_use_prior:
             return {PLAIN: plain}
         corrected = _predictions_in(Priors([table]).applied(table), list(answers))
         if question.prior == "batch":  # The prior is part of the strategy itself.
@@ -188,11 +201,12 @@ class Trial:
         row_indices = []
         states = []
         for index, outcome in enumerate(self._hidden_states):
+            # The prompt of a row that is itself a few-shot example contains its answer, so do not train on it.
             is_in_own_prompt = shows_examples and rows.is_example[index]
             if not isinstance(outcome, Answer) or not outcome.taps or is_in_own_prompt:
                 continue
             row_indices.append(index)
-            for part in outcome.taps.values():
+            for part in outcome.taps.values():  # `taps` holds each part's hidden states as float32 bytes.
                 states.append(np.frombuffer(part or b"", np.float32).reshape(len(self._depths), -1))
         groups = rows.groups[row_indices]
         if len(set(groups)) < ridge.FOLDS:
@@ -209,7 +223,7 @@ class Trial:
         )
 
     def _fit_probe(self, training_set: _TrainingSet) -> tuple[TrialProbe, Predictions]:
-        """Return the probe that all the rows give, and each row's prediction by one that was fitted without it."""
+        """Return a probe fitted on all the rows, and each row's cross-validated prediction."""
         row_indices, states, gold, num_options, groups = training_set
         held_out = ridge.cross_validated(states, gold, num_options, groups).reshape(len(row_indices), -1)
         fitted = ridge.fit(states, gold, num_options, groups)
@@ -219,7 +233,7 @@ class Trial:
 
 
 def _predictions_in(table: pa.Table, row_indices: list[int]) -> Predictions:
-    """Return the likeliest options in a table of probabilities, whose rows are the gold rows of these indices."""
+    """Return the likeliest options in a table of probabilities. Row i of the table is gold row `row_indices[i]`."""
     predictions = {}
     for positions, block in decisions.probabilities_in(table):
         for position, options in zip(positions, block.predictions(), strict=True):
@@ -228,7 +242,8 @@ def _predictions_in(table: pa.Table, row_indices: list[int]) -> Predictions:
 
 
 def _can_have_probe(query: Query) -> bool:
-    """Return whether the query is one prompt that runs through all layers, with nothing written before its answer."""
+    """Return whether a probe can be used: the query must be one prompt, run through all layers, with no reasoning."""
     settings = query.settings
     is_one_prompt = settings.rotations == 1 and settings.scoring != "text" and settings.long != "chunks"
-    return is_one_prompt and not settings.reason and settings.effort == "high"
+    runs_all_layers = settings.effort == "high"
+    return is_one_prompt and not settings.reason and runs_all_layers

@@ -1,7 +1,8 @@
 """Tunes a task: runs every question's strategies on more and more gold rows, and writes a task with the winners.
 
-A strategy is one way to ask a question, and gold rows are those whose right answer is known. A trial runs one strategy,
-and a contest holds the trials of one question. Messages call a strategy a way, and a linear probe a head.
+A strategy is one way to ask a question, and the task's "own" strategy is the one that it had before tuning. Gold rows
+are those whose correct answer is known. A trial runs one strategy, and a contest holds the trials of one question.
+User-facing messages call a strategy a "way", and a linear probe a "head".
 """
 
 import tempfile
@@ -33,9 +34,9 @@ from batchrun.training.tune.trials import PendingRequest
 from batchrun.training.tune.writing import TunedTask
 
 _MIN_GOLD_ROWS = 10
-_FIRST_ROUND_ROWS = 32  # Each further round doubles the rows that have been answered.
-_PROBE_SIXTHS = (2, 3, 4, 5, 6)  # Linear probes are tried after so many sixths of the layers.
-_MAX_LISTED_CHARACTERS = 200  # Of the fields that a message names.
+_FIRST_ROUND_ROWS = 32  # Each later round doubles the total number of rows answered.
+_PROBE_SIXTHS = (2, 3, 4, 5, 6)  # Linear probes are tried after 2/6, 3/6, ... 6/6 of the model's layers.
+_MAX_LISTED_CHARACTERS = 200  # An error message truncates its list of field names to this length.
 
 
 def tune_task(
@@ -43,17 +44,19 @@ def tune_task(
 ) -> Tuning:
     """Write the tuned task to `target`, and return how the strategies compared.
 
-    A strategy that takes more than `max_cost` times the tokens of the task's own is not tried. With `skips_unmatched`,
-    gold values that name no option are left out, and do not refuse the run.
+    A strategy that needs more than `max_cost` times as many tokens as the task's own is not tried. A gold value that
+    matches no option raises Refusal, unless `skips_unmatched` is true, in which case its row is left out.
     """
     if job.task is None:
         raise Refusal("give --task FILE, with the questions to tune; `batchrun init` writes one")
     gold.read_as = gold.read_as or job.gold_as
-    if gold.read_as:  # The task's own examples need it too, now and whenever the tuned task is run.
+    if gold.read_as:
+        # --gold-as says how gold values map to options. Store it in the task, since the task's few-shot examples need
+        # it too, both now and whenever the tuned task is run.
         task = task_of(job).with_settings(gold_as=gold.read_as)
         job = job_from({"gold_as": gold.read_as}, job).with_task(task)
-    tuned_task = TunedTask(job, target, gold_files)
-    job = without_fits(job)
+    tuned_task = TunedTask(job, target, gold_files)  # This checks the target before any expensive work.
+    job = without_fits(job)  # This removes existing probes, and moves job-wide strategy settings into the questions.
     rows_by_question, comparisons = _find_gold_rows(job, gold, skips_unmatched)
 
     load_config = load_config_for(job, folder=None)
@@ -92,7 +95,7 @@ def _probe_depths(num_layers: int) -> tuple[int, ...]:
 
 
 def _find_gold_rows(job: Job, gold: Gold, skips_unmatched: bool) -> tuple[list[GoldRows], dict[str, Compared]]:
-    """Return the gold rows of the questions that can be tuned, and a comparison to fill in for every question."""
+    """Return the gold rows of each tunable question, and a report entry (`Compared`) for every question, by id."""
     task = task_of(job)
     labelled_by_question = gold_questions(job, gold)
     tunable = []
@@ -101,6 +104,7 @@ def _find_gold_rows(job: Job, gold: Gold, skips_unmatched: bool) -> tuple[list[G
         labelled = labelled_by_question.get(question_id or None, Labelled())
         compared = Compared(question_id or None)
         comparisons[question_id] = compared
+        # `labelled.question` holds the counts of unusable rows, and `labelled.decisions` holds the usable gold rows.
         if not skips_unmatched:
             refuse_unreadable({question_id: labelled.question})
         num_unusable = labelled.question.unmatched + labelled.question.errors
@@ -116,7 +120,7 @@ def _find_gold_rows(job: Job, gold: Gold, skips_unmatched: bool) -> tuple[list[G
             compared.note = f"left as it is, since it has {num_rows} gold rows of {_MIN_GOLD_ROWS} needed"
         else:
             first_source, _, _, _ = labelled.decisions[0].row["record"]
-            is_folder_of_documents = bool(first_source.implied)
+            is_folder_of_documents = bool(first_source.implied)  # Only that kind of source adds fields of its own.
             reads_files = task.reads_files or is_folder_of_documents
             tunable.append(GoldRows(question_id, question, list(labelled.decisions), reads_files))
             num_reviewed = count_of(labelled.question.part(is_from_review=True).decisions)
@@ -142,7 +146,7 @@ def _run_contests(session: Session, contests: list[Contest], num_layers: int) ->
 
 
 def _run_round(session: Session, contests: list[Contest], num_own_rows: int) -> None:
-    """Answer each trial's next rows. Requests that start alike go together, so that their prefix is computed once."""
+    """Answer each trial's next rows. Requests about one document run together, so that its prefix is computed once."""
     started = time.monotonic()
     live_trials = [(contest, trial) for contest in contests for trial in contest.live]
     by_document: list[tuple[str, PendingRequest]] = []
@@ -153,7 +157,8 @@ def _run_round(session: Session, contests: list[Contest], num_own_rows: int) -> 
             by_document += [(trial.rows.groups[pending.row_index], pending) for pending in pending_requests]
         else:
             by_trial += pending_requests
-    # A trial's rows are in the order of their groups, so a stable sort keeps its outcomes in the order of its rows.
+    # Sort by the document's hash. Each trial's rows are already in that order and the sort is stable, so every trial
+    # still receives its outcomes in row order.
     by_document.sort(key=lambda entry: entry[0])
     work = [pending for _, pending in by_document] + by_trial
 

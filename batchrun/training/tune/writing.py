@@ -1,7 +1,7 @@
-"""Writes a tuned task, and beside it the files that it names. They can be moved together.
+"""Writes a tuned task file, with its few-shot examples, linear probes and metrics beside it so they can move together.
 
-Several files cannot be replaced in one step. So none that an earlier task may name is ever replaced: new content
-gets a new name, and the task itself is written last.
+Several files cannot be replaced in one atomic step. So an examples or probe file that an existing task may refer to is
+never overwritten. Different content gets a new file name, and the task file itself is replaced last.
 """
 
 import contextlib
@@ -36,42 +36,46 @@ from batchrun.tasks.task import ExampleFile, Question, Task
 from batchrun.training.tune.strategies import task_of
 from batchrun.training.tune.trials import WITH_PRIOR, Trial, TrialProbe, Variant
 
-_MAX_QUESTION_CHARACTERS = 60  # Of a question's id in a file's name.
-_DIGEST_CHARACTERS = 8  # Of the digest that tells a file from an earlier one of the same name.
+_MAX_QUESTION_CHARACTERS = 60  # A question id is truncated to this length in a file name.
+_DIGEST_CHARACTERS = 8  # The length of the content hash that is added to a file name that is already taken.
 
 
 class TunedTask:
     """The task file that `tune` is to write, with its few-shot examples, its linear probes and its metrics."""
 
     def __init__(self, job: Job, target: Path, gold_files: Sequence[Path]) -> None:
-        """Refuse a target that could not be written, before any work."""
+        """Check the target now, so that an unwritable one raises Refusal before any tuning is done."""
         if target.suffix.lower() not in (".yaml", ".yml", ".json") or is_remote(target):
             raise Refusal(f"--to {target} must be a local file whose name ends in .yaml or .json")
         check_target(target, [job])
         check_target(tuning_file(target), [job])
         refuse_gold_file(target, gold_files)
+        # A job can read another job's results, so include the manifests of those earlier jobs too.
         tables = [path for earlier_job in with_earlier_passes([job]) for path in manifest_files(earlier_job)]
-        # Examples and probes are made of the user's rows, so only who may read those may read them.
+        # Examples and probes derive from the user's data, so only users who can read that data may read them.
         self._readers_of_rows = Readers.of([*tables, *gold_files])
         self._readers_of_task = Readers.of([job.task] if job.task else [])
         if not os.access(target.parent, os.W_OK):
             raise Refusal(f"cannot write to the folder of {target}; name another")
         self._target = target.absolute()
-        self._attached_files: dict[Path, bytes] = {}
+        self._attached_files: dict[Path, bytes] = {}  # These are the examples and probe files to write.
         self._original_questions = task_of(job).questions
 
     def write(self, job: Job, winners: dict[str, Variant], model: Facts, tuning: Tuning) -> None:
-        """Write the job's task, with each winner in place of the question of that id. `model` is the model identity."""
+        """Write the job's task, with each tuned question replaced by its winning variant.
+
+        `winners` is keyed by question id. `model` identifies the model, and is recorded in the probe files.
+        """
         task = task_of(job)
         questions = {}
         for question_id, question in task.questions.items():
             if question_id in winners:
                 questions[question_id] = self._tuned_question(question_id, winners[question_id], model)
-            else:  # It keeps the probe that was taken off it for tuning.
+            else:  # The question was not tuned, so restore the probe (`head`) that was removed before tuning.
                 questions[question_id] = question.replace(head=self._original_questions[question_id].head)
         task = task.with_settings(**_model_settings(job)).replace(questions=questions)
         task_bytes = self._encode(task)
-        # A kill can come between the metrics and the task, so the metrics say which task they are of.
+        # The process could die between writing the metrics and the task, so the metrics record their task's digest.
         tuning = msgspec.structs.replace(tuning, task_digest=self._digest_as_read(task_bytes))
         self._write_together(task_bytes, msgspec.json.encode(tuning))
 
@@ -82,14 +86,14 @@ class TunedTask:
         return yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode()
 
     def _digest_as_read(self, task_bytes: bytes) -> str:
-        """Return the digest that a later reading of the task's file will give."""
+        """Return the task's digest as a later reader will compute it, by parsing a temporary copy of the file."""
         with tempfile.TemporaryDirectory() as scratch:
             draft = Path(scratch, self._target.name)
             draft.write_bytes(task_bytes)
             return digest_of_task(read_file(draft))
 
     def _write_together(self, task_bytes: bytes, metrics: bytes) -> None:
-        """Write all the files. After a failure, the folder is as it was."""
+        """Write all the files. If that fails before the task file is replaced, restore the folder's earlier state."""
         metrics_file = tuning_file(self._target)
         earlier_metrics = _content_of(metrics_file)
         new_files = [path for path in (*self._attached_files, metrics_file) if not os.path.lexists(path)]
@@ -98,9 +102,10 @@ class TunedTask:
                 _write(path, content, self._readers_of_rows)
             with writing(self._target, self._readers_of_task) as file:
                 file.write(task_bytes)
-                file.flush()  # A full disk shows here, before the earlier metrics are replaced.
+                file.flush()  # Detect a full disk now, before the earlier metrics are replaced.
                 _write(metrics_file, metrics, self._readers_of_task)
         except BaseException:
+            # If the new task is already in place, it refers to the new files, so they must stay.
             if _content_of(self._target) != task_bytes:
                 self._roll_back(new_files, earlier_metrics)
             raise
@@ -114,7 +119,7 @@ class TunedTask:
                 _write(metrics_file, earlier_metrics, self._readers_of_task)
 
     def _tuned_question(self, question_id: str, winner: Variant, model: Facts) -> Question:
-        """Return the question as the winner asks it, and note the files that it needs."""
+        """Return the winning variant as a question for the task file, and queue the files that it needs."""
         question = winner.trial.strategy.question
         examples = question.examples
         if isinstance(examples, ExampleFile) and examples != self._original_questions[question_id].examples:
@@ -128,7 +133,10 @@ class TunedTask:
         return question
 
     def _attach(self, question_id: str, ending: str, content: bytes) -> str:
-        """Note a file to be written beside the task, and return its path, which holds no other content."""
+        """Queue a file to be written beside the task, and return its path.
+
+        The name is like `tuned.topic.examples.jsonl`. If that is taken by different content, a hash is added to it.
+        """
         stem = self._target.stem
         if question_id:
             safe_id = re.sub(r"[^a-z0-9_-]+", "_", question_id.lower())
@@ -147,7 +155,7 @@ class TunedTask:
 
 
 def _probe_file(trial: Trial, probe: TrialProbe, model: Facts) -> bytes:
-    """Return the probe as safetensors, with the model, the prompt and the rows that it was fitted on."""
+    """Encode the probe as safetensors, recording which model, prompt and rows it was fitted on."""
     input_digests = [trial.rows.queries[index].input_digest for index in probe.row_indices]
     probe_file = ProbeFile(
         weight=probe.fitted.weight,
@@ -162,7 +170,7 @@ def _probe_file(trial: Trial, probe: TrialProbe, model: Facts) -> bytes:
 
 def _write(path: Path, content: bytes, readers: Readers) -> None:
     with writing(path, readers) as file:
-        readers.restrict(file.fileno())  # A file that is there already would keep its own.
+        readers.restrict(file.fileno())  # Otherwise, replacing an existing file would keep that file's permissions.
         file.write(content)
 
 
@@ -174,7 +182,11 @@ def _content_of(path: Path) -> bytes | None:
 
 
 def _model_settings(job: Job) -> Fields:
-    """Return the model, and the flags that say more of it. What was measured holds for them alone."""
+    """Return the model, and the model-file, adapter and placement flags that the user gave.
+
+    They are saved in the tuned task, because its measurements are valid only for this configuration.
+    """
+    # `with_absolute_paths` needs an output path, but its value does not matter here.
     job = replace(job, output=Path()).with_absolute_paths()
     values: dict[str, Any] = vars(job) | vars(job.engine) | vars(job.file_options)
     model_options = options_in("model_files", "adapter", "placement")

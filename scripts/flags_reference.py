@@ -1,6 +1,6 @@
-"""Rewrites docs/reference/flags.md from the table of settings and the commands' own flags.
+"""Regenerates docs/reference/flags.md from the table of settings (OPTIONS) and the flags specific to each command.
 
-.venv/bin/python scripts/flags_reference.py
+Usage: .venv/bin/python scripts/flags_reference.py
 """
 
 import re
@@ -14,7 +14,7 @@ from batchrun.core.settings.option import OPTIONS, Heading, Option
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "flags.md"
 _CONTEXT = click.Context(batchrun)
-# A task file takes the place of these, so it has no keys for them.
+# These settings have no key in a task file: --task itself, and the settings that cannot be combined with it.
 _NOT_IN_A_TASK = ("task", *OPTIONS["task"].conflicts)
 _INTRODUCTION = """\
 <!-- Written by scripts/flags_reference.py. Change batchrun/core/settings/table.py or batchrun/cli/, and run it. -->
@@ -36,7 +36,7 @@ def page() -> str:
         blocks += _settings_section(heading)
     blocks.append("## Commands")
     blocks.append("`batchrun` without a command runs a job. It takes all of the settings above, and:")
-    blocks.append(_own_flags_table(batchrun))
+    blocks.append(_command_specific_flags_table(batchrun))
     for command in batchrun.commands.values():
         blocks += _command_section(command)
     return "\n\n".join(blocks) + "\n"
@@ -46,7 +46,7 @@ def _settings_section(heading: Heading) -> list[str]:
     """Return the title and the table of the settings under one heading."""
     rows = []
     for flag in _flags_of(batchrun):
-        if flag.heading is heading and _is_plain_setting(flag):
+        if flag.heading is heading and _is_standard_setting(flag):
             rows.append(_setting_row(flag, OPTIONS[flag.name]))
     return [f"## {heading}", _table(["Flag", "Name", "In a record", "Default", "Meaning"], rows)]
 
@@ -61,35 +61,35 @@ def _setting_row(flag: Flag, option: Option) -> list[str]:
     if option.conflicts:
         meaning += f" Not with {' or '.join(OPTIONS[other].flag for other in option.conflicts)}."
     in_a_record = "yes" if option.in_records else ""
-    return [_usage(flag), name, in_a_record, _prose(flag.default_text or ""), _prose(meaning)]
+    return [_usage(flag), name, in_a_record, _markdown(flag.default_text or ""), _markdown(meaning)]
 
 
 def _command_section(command: click.Command) -> list[str]:
-    """Return a command's title and description, the table of its own flags, and the settings that it takes."""
+    """Return a command's title and description, a table of the flags specific to it, and the settings it takes."""
     arguments = [parameter for parameter in command.params if isinstance(parameter, click.Argument)]
     usage = " ".join(
         ["batchrun", command.name, "[OPTIONS]", *(argument.make_metavar(_CONTEXT) for argument in arguments)]
     )
     description = " ".join(command.help.split())
-    blocks = [f"### {command.name}", f"    {usage}", _prose(description)]
-    if not all(_is_plain_setting(flag) for flag in _flags_of(command)):
-        blocks.append(_own_flags_table(command))
+    blocks = [f"### {command.name}", f"    {usage}", _markdown(description)]
+    if not all(_is_standard_setting(flag) for flag in _flags_of(command)):
+        blocks.append(_command_specific_flags_table(command))
     blocks.append(f"Settings: {', '.join(_settings_taken(command))}.")
     return blocks
 
 
-def _own_flags_table(command: click.Command) -> str:
+def _command_specific_flags_table(command: click.Command) -> str:
     rows = []
     for flag in _flags_of(command):
-        if not _is_plain_setting(flag):
+        if not _is_standard_setting(flag):
             default = "required" if flag.required else flag.default_text
-            rows.append([_usage(flag), _prose(default or ""), _prose(flag.help)])
+            rows.append([_usage(flag), _markdown(default or ""), _markdown(flag.help)])
     return _table(["Flag", "Default", "Meaning"], rows)
 
 
 def _settings_taken(command: click.Command) -> list[str]:
-    """Return the flags of the command's settings, but a link to the heading where it takes all that is under one."""
-    taken = {flag.name for flag in _flags_of(command) if _is_plain_setting(flag)}
+    """List the command's settings as Markdown flags. If it takes every setting under a heading, link to that."""
+    taken = {flag.name for flag in _flags_of(command) if _is_standard_setting(flag)}
     single_flags = []
     links = []
     for heading in Heading:
@@ -107,8 +107,11 @@ def _flags_of(command: click.Command) -> list[Flag]:
     return [parameter for parameter in command.params if isinstance(parameter, Flag)]
 
 
-def _is_plain_setting(flag: Flag) -> bool:
-    """Return whether the flag means what the table of settings says. `calibrate --precision`, for one, does not."""
+def _is_standard_setting(flag: Flag) -> bool:
+    """Return whether the flag is a setting from OPTIONS, with its usual meaning.
+
+    A command may reuse a setting's name with its own help text, as `calibrate --precision` does.
+    """
     return flag.name in OPTIONS and flag.help == OPTIONS[flag.name].help
 
 
@@ -118,8 +121,8 @@ def _usage(flag: Flag) -> str:
     return f"`{usage}`"
 
 
-def _prose(text: str) -> str:
-    """Return a help text as Markdown, with the flags that it mentions as code."""
+def _markdown(text: str) -> str:
+    """Return a help text as Markdown, with any flags in it formatted as code."""
     escaped = text.replace("<", "&lt;")
     return re.sub(r"--[a-z][a-z0-9-]*", r"`\g<0>`", escaped)
 

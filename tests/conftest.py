@@ -1,6 +1,6 @@
 """Sets up the environment of every test, and defines the fixtures that several folders share.
 
-Fixtures import what they need themselves, so that the environment is set before any library reads it.
+Fixtures import inside their bodies, so that the environment variables below are set before any library reads them.
 """
 
 import gc
@@ -10,14 +10,14 @@ import pytest
 import torch
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_INTERPRET"] = "1"  # Run Triton kernels on the CPU.
 
-# Tests run side by side, and threads that spin while they wait would starve each other.
+# Tests run in parallel processes. Give each one thread, because busy-waiting threads would starve the other tests.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 torch.set_num_threads(1)
 
-gc.set_threshold(50_000)  # Collect rarely, since each collection walks all that torch has loaded.
+gc.set_threshold(50_000)  # Collect garbage rarely, since it is slow to traverse all of torch's objects.
 
 # The tests may themselves be running in a SLURM job, whose variables would make every run a shard.
 for variable in list(os.environ):
@@ -32,7 +32,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """The folder of a tiny Llama with random weights."""
+    """Return the folder of a tiny Llama with random weights."""
     from tests.support.models import save_model
 
     return save_model(tmp_path_factory.mktemp("tiny"))
@@ -40,7 +40,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def hybrid_model(tmp_path_factory):
-    """The folder of a tiny Qwen3.5 with random weights, and an early exit after two of its four layers."""
+    """Return the folder of a tiny Qwen3.5 with random weights, which can exit early after two of its four layers."""
     from tests.support.models import add_exit, save_model
 
     folder = save_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
@@ -49,7 +49,7 @@ def hybrid_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vision_model(tmp_path_factory):
-    """The folder of a tiny model with random weights that reads images."""
+    """Return the folder of a tiny vision-language model with random weights."""
     from tests.support.models import save_vision_model
 
     return save_vision_model(tmp_path_factory.mktemp("vision"))
@@ -57,7 +57,7 @@ def vision_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol():
-    """The folder of a real model, fetched from the hub on first use."""
+    """Return the folder of a small pretrained model, downloaded from the Hugging Face hub on first use."""
     from batchrun.checkpoints.checkpoint import find_checkpoint
     from tests.support.models import SMOL
 
@@ -66,7 +66,7 @@ def smol():
 
 @pytest.fixture
 def job(tmp_path, tiny_model):
-    """A job that runs the real command on the tiny model."""
+    """Return a job that runs the real command on the tiny model."""
     from tests.support.command import JobFolder
 
     return JobFolder(tmp_path, tiny_model)
@@ -74,7 +74,7 @@ def job(tmp_path, tiny_model):
 
 @pytest.fixture
 def quick_job(tmp_path):
-    """A job with real processes and files, but a stand-in for the model."""
+    """Return a job that uses real processes and files, but whose workers answer without loading a model."""
     from tests.support.command import stand_in_job
 
     return stand_in_job(tmp_path)
@@ -82,7 +82,10 @@ def quick_job(tmp_path):
 
 @pytest.fixture
 def warm_workers(monkeypatch):
-    """Makes jobs that run in the test's own process fork their workers from the warm server."""
+    """Speed up jobs that run in the test's own process.
+
+    Their workers are forked from a "warm server", which has already done the slow imports (see tests/support/warm.py).
+    """
     from tests.support.command import warm_client
 
     command = [*warm_client("models"), "batchrun.jobs.workers.worker"]

@@ -1,4 +1,4 @@
-"""`batchrun ask`: chats, streaming, decisions and what it shows."""
+"""Tests `batchrun ask`: chats, streaming, decisions (multiple-choice questions) and the display flags."""
 
 import io
 import json
@@ -12,19 +12,19 @@ from batchrun.jobs.job import Job
 from tests.support.command import run_command
 from tests.support.models import prose
 
-END_AT_ONCE = ["--logit-bias", '{"2": 100}']  # Token 2 is <|im_end|>.
-TOO_LONG = [prose(0, 60), "--max-length", 30, "--max-tokens", 4, "--json"]
+END_AT_ONCE = ["--logit-bias", '{"2": 100}']  # This forces token 2, <|im_end|>, which ends the reply.
+TOO_LONG = [prose(seed=0, words=60), "--max-length", 30, "--max-tokens", 4, "--json"]
 
 
 def ask(model, prompt, choices=(), **settings):
-    """Ask in this process, and return whether the answer was an error."""
+    """Run `ask` without starting a subprocess, and return whether the answer was an error."""
     job = job_from({"model": str(model), **settings}, Job(()))
     return chat.converse(job, prompt, choices=choices, display=chat.Display())
 
 
 @pytest.fixture
 def written(monkeypatch):
-    """The pieces of text that `ask` prints, as it prints them."""
+    """Capture the chunks of text that `ask` prints, one list item per write."""
     pieces = []
     monkeypatch.setattr(chat, "_write", pieces.append)
     return pieces
@@ -54,7 +54,7 @@ def test_the_answer_to_standard_input_comes_in_many_pieces(tiny_model, written, 
 def test_a_stop_string_is_never_streamed(tiny_model, written):
     (row,) = batchrun.Engine(tiny_model, precision="fp32").run([{"prompt": "a"}], max_tokens=30)
     text = row["text"]
-    # The stop string is some seven characters from within the answer, none of which is a broken one.
+    # Use seven characters from inside the answer as the stop string. Avoid U+FFFD, which replaces invalid UTF-8.
     excerpts = (text[start : start + 7] for start in range(9, len(text)))
     stop = next(excerpt for excerpt in excerpts if "\ufffd" not in excerpt)
     ask(tiny_model, "a", stop=stop, precision="fp32")
@@ -91,4 +91,4 @@ def test_a_long_prompt_is_an_error(tiny_model):
 def test_a_preset_sanitises_and_keeps_the_end_of_a_long_prompt(tiny_model):
     row = json.loads(run_command("ask", *TOO_LONG, "--model", tiny_model, "--preset", "plain").stdout)
     assert row["prompt_tokens"] == 30
-    assert row["sanitized_logits"] == 0
+    assert row["sanitized_logits"] == 0  # A count, rather than None, shows that sanitising was switched on.

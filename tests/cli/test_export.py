@@ -1,4 +1,8 @@
-"""`batchrun export` and `batchrun compact`, on a finished job of three shards."""
+"""Tests `batchrun export` and `batchrun compact` on a finished job of three shards.
+
+An output may store several versions of a row, and the "current" row is the latest. The jobs here use a stand-in worker,
+which answers without a model.
+"""
 
 import csv
 import json
@@ -15,7 +19,7 @@ from batchrun.results.export import Shape, export_results
 from benchmarks.stand_in import save_empty_model
 from tests.support.command import STAND_IN, JobFolder, run_command
 
-# A spreadsheet would take these for formulas, but for the number. Each maps to its cell in a CSV file.
+# This maps ids that start like a spreadsheet formula to their CSV cells. All are escaped except the plain number.
 FORMULA_LIKE_IDS = {"=1+1": "'=1+1", "-2": "-2", "@x": "'@x", "\t+a": "'\t+a"}
 OTHER_IDS = ["a;=b", 'quote " and\nbreak\u2028', *(str(number) for number in range(60, 0, -1))]
 IDS = [*FORMULA_LIKE_IDS, *OTHER_IDS]
@@ -35,7 +39,7 @@ def finished_job(folder):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    """A job for the tests that change neither its manifest nor its rows."""
+    """Return a finished job that tests share, so they must not change its manifest or its rows."""
     return finished_job(tmp_path_factory.mktemp("finished"))
 
 
@@ -75,11 +79,11 @@ def test_rows_can_come_in_the_manifests_order(finished):
     assert [json.loads(line)["id"] for line in printed.splitlines()] == IDS
 
 
-def test_rows_are_ordered_through_many_buckets_and_those_that_left_the_manifest_come_last(tmp_path, monkeypatch):
+def test_rows_follow_the_manifests_order_and_removed_rows_come_last(tmp_path, monkeypatch):
     job = finished_job(tmp_path)
-    monkeypatch.setattr(tables, "BUCKET_BYTES", 3000)
+    monkeypatch.setattr(tables, "BUCKET_BYTES", 3000)  # Make the sort split the rows into many buckets.
     reversed_ids = IDS[::-1]
-    job.write(records(reversed_ids[:-1]))
+    job.write(records(reversed_ids[:-1]))  # The last id is removed from the manifest, but its row is still stored.
     target = tmp_path / "all.arrow"
     export_results(OutputFolder(job.output), target, None, Job((job.manifest,)), Shape())
     assert pa.ipc.open_file(target).read_all()["id"].to_pylist() == reversed_ids
@@ -88,10 +92,10 @@ def test_rows_are_ordered_through_many_buckets_and_those_that_left_the_manifest_
 def test_export_overwrites_neither_manifest_nor_results(finished):
     for target in (finished.manifest, finished.output / "all.arrow"):
         run_command("export", "--output", finished.output, "--to", target, status=2)
-    assert finished.run()["computed"] == 0
+    assert finished.run()["computed"] == 0  # Both are intact, so a rerun has nothing to do.
 
 
-def test_a_compacted_job_is_whole_and_resumes(tmp_path):
+def test_a_compacted_job_keeps_all_its_rows_and_resumes(tmp_path):
     job = finished_job(tmp_path)
     rows_before = job.rows()
     counts = json.loads(run_command("compact", "--output", job.output, "--json").stdout)

@@ -1,4 +1,4 @@
-"""The layout of `--help`, and the flags' reference that is generated from the same declarations."""
+"""Tests the layout of `--help`, and that docs/reference/flags.md matches the flags that the commands declare."""
 
 import re
 import runpy
@@ -40,7 +40,7 @@ def test_no_commands_summary_is_cut_short():
 
 @pytest.mark.parametrize("name", batchrun.commands)
 def test_a_commands_help_lists_each_of_its_flags_once(name):
-    listed = re.findall(r"^  (--[\w-]+)", help_of(name), re.MULTILINE)  # The flag that starts a line.
+    listed = re.findall(r"^  (--[\w-]+)", help_of(name), re.MULTILINE)  # Ignore flags mentioned inside help texts.
     declared = [parameter.opts[0] for parameter in batchrun.commands[name].params]
     assert sorted(listed) == sorted(flag for flag in declared if flag.startswith("--"))
 

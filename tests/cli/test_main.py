@@ -1,4 +1,8 @@
-"""`batchrun` without a command: its refusals, how it takes several manifests, and what it imports."""
+"""Tests `batchrun` without a subcommand: rejecting bad arguments, reading several manifests, and its imports.
+
+A manifest is an input file. Exit status 2 means that the command refused to start. `quick_job` and STAND_IN run the
+command with a worker that answers without a model.
+"""
 
 import gzip
 import json
@@ -29,7 +33,7 @@ from tests.support.command import STAND_IN, prompts, run_command, write_jsonl
         (["--max-length", "99999"], "--max-length"),
     ],
 )
-def test_a_bad_flag_gets_one_line_and_leaves_nothing_behind(job, flags, message):
+def test_a_bad_flag_gives_a_one_line_error_and_creates_no_output(job, flags, message):
     job.write([{"id": 1, "prompt": "a"}])
     job.run(*flags, status=2)
     (line,) = [line for line in job.log.splitlines() if "loading" not in line]
@@ -62,19 +66,19 @@ def two_manifests(tmp_path):
     return plain, compressed
 
 
-def run_with(job, *manifest_flags, status=0):
-    """Run the job on other manifests than its own."""
+def run_with_manifests(job, *manifest_flags, status=0):
+    """Run the job with `manifest_flags` in place of its usual --manifest."""
     flags = ["--model", job.model, "--output", job.output, "--json"]
     return run_command(*manifest_flags, *flags, command=STAND_IN, status=status)
 
 
-def test_several_manifests_are_the_same_job_by_flags_by_the_shell_or_by_a_pattern(quick_job, two_manifests, tmp_path):
+def test_repeated_flags_shell_expansion_and_a_glob_give_the_same_job(quick_job, two_manifests, tmp_path):
     first, second = two_manifests
-    by_flags = run_with(quick_job, "--manifest", first, "--manifest", second)
+    by_flags = run_with_manifests(quick_job, "--manifest", first, "--manifest", second)
     assert json.loads(by_flags.stdout)["computed"] == 4
-    by_the_shell = run_with(quick_job, "--manifest", first, second)
-    assert json.loads(by_the_shell.stdout)["skipped"] == 4
-    by_pattern = run_with(quick_job, "--manifest", tmp_path / "?.jsonl*")
+    by_shell_expansion = run_with_manifests(quick_job, "--manifest", first, second)
+    assert json.loads(by_shell_expansion.stdout)["skipped"] == 4
+    by_pattern = run_with_manifests(quick_job, "--manifest", tmp_path / "?.jsonl*")
     assert json.loads(by_pattern.stdout)["skipped"] == 4
 
 
@@ -85,14 +89,14 @@ def test_several_manifests_are_the_same_job_by_flags_by_the_shell_or_by_a_patter
 )
 def test_several_manifests_need_unique_ids(quick_job, two_manifests, tmp_path, records, message):
     write_jsonl(tmp_path / "c.jsonl", records)
-    assert message in run_with(quick_job, "--manifest", tmp_path / "?.jsonl*", status=2).stderr
+    assert message in run_with_manifests(quick_job, "--manifest", tmp_path / "?.jsonl*", status=2).stderr
 
 
-def test_a_finished_job_and_the_commands_around_it_never_import_torch(job):
-    log_imports = {"PYTHONPROFILEIMPORTTIME": "1"}
+def test_rerunning_or_inspecting_a_finished_job_never_imports_torch(job):
+    log_imports = {"PYTHONPROFILEIMPORTTIME": "1"}  # Python then lists every import on standard error.
     job.write([{"id": 1, "prompt": "a", "max_tokens": 1}])
     job.run(env=log_imports)
-    assert " torch\n" in job.log  # The log would show it.
+    assert " torch\n" in job.log  # The first run needs the model, which proves that this check can detect torch.
     job.run(env=log_imports)
     log = job.log
     for command in ("--help", "check", "status", "export", "compact"):

@@ -1,4 +1,7 @@
-"""`batchrun status`, at each stage in the life of one job."""
+"""Tests `batchrun status` at each stage of one job.
+
+A stored row is "stale" if its request or the model has changed since it was computed.
+"""
 
 import json
 import subprocess
@@ -14,15 +17,16 @@ AWKWARD_SYSTEM_MESSAGE = 'it\'s $(touch pwned) "x"\n--'  # The command that stat
 
 
 def run_in_bash(command, folder):
-    """Run a `batchrun ...` command line with the stand-in for a model, and return its summary."""
-    launcher = f'batchrun() {{ {sys.executable} {" ".join(STAND_IN[1:])} --json "$@"; }}; '
-    process = subprocess.run(["bash", "-c", launcher + command], cwd=folder, capture_output=True, check=True)
+    """Run a `batchrun ...` command line with a worker that needs no model, and return its summary."""
+    # Define `batchrun` as a shell function, so that the command line can run exactly as it was printed.
+    shell_function = f'batchrun() {{ {sys.executable} {" ".join(STAND_IN[1:])} --json "$@"; }}; '
+    process = subprocess.run(["bash", "-c", shell_function + command], cwd=folder, capture_output=True, check=True)
     return json.loads(process.stdout)
 
 
 @pytest.fixture(scope="module")
 def stages(tmp_path_factory):
-    """Run two of three shards, edit a stored row, finish the job and change the model, with a status after each."""
+    """Record the status after each stage: running two of three shards, editing a prompt, finishing, changing models."""
     folder = tmp_path_factory.mktemp("status")
     job = JobFolder(folder, save_empty_model(folder / "model"), STAND_IN)
     stages = SimpleNamespace(folder=folder)
@@ -38,6 +42,7 @@ def stages(tmp_path_factory):
     job.write(records)
     stages.edited = job.status("--manifest", job.manifest)
 
+    # The last line of the plain-text status is the command that finishes the job.
     command = run_command("status", "--manifest", job.manifest).stdout.splitlines()[-1]
     stages.finishing_summary = run_in_bash(command, folder)
     stages.finished = job.status()
@@ -68,11 +73,11 @@ def test_an_edited_row_is_stale(stages):
 
 
 def test_the_printed_command_computes_the_missing_and_stale_rows(stages):
-    assert stages.finishing_summary["computed"] == stages.partial["missing"] + 1
+    assert stages.finishing_summary["computed"] == stages.partial["missing"] + 1  # The 1 is the edited row.
 
 
 def test_the_printed_command_quotes_its_values(stages):
-    assert not (stages.folder / "pwned").exists()
+    assert not (stages.folder / "pwned").exists()  # Without quoting, bash would have run `touch pwned`.
 
 
 def test_a_finished_job_is_complete(stages):

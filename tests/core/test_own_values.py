@@ -1,6 +1,7 @@
-"""The marks on columns of the user's own values, which are stored in files.
+"""Tests the Arrow field metadata that marks a user's column as "cells", meaning that it came from CSV or a workbook.
 
-A column of "cells" came from CSV or a workbook. It is marked, so that a later job reads them as the first did.
+The mark lets a later job parse an exported column just as the first job did. It is stored in files, so it must not
+change.
 """
 
 import pyarrow as pa

@@ -1,4 +1,4 @@
-"""Every setting of the table has its flag, its keyword in the API, its check and its help."""
+"""Tests that every setting in OPTIONS has a flag, a keyword in the Python API, validation and a help text."""
 
 from pathlib import Path
 from typing import Literal, get_args, get_origin
@@ -11,13 +11,14 @@ from batchrun.core.settings.option import OPTIONS
 from batchrun.jobs.command_line import arguments_for, job_from
 
 TASK = Path(__file__).parents[2] / "examples" / "exam.yaml"
+# Every setting that is not a Literal must accept at least one of these values.
 CANDIDATE_VALUES = [True, 2, 0.5, "-a b", [1, 3], {"type": "null"}, "1/2", "cp1251", {"7": 1}, TASK]
 
 for_every_setting = pytest.mark.parametrize("option", OPTIONS.values(), ids=OPTIONS)
 
 
 def valid_keywords(option):
-    """Return keywords that give the setting a value other than its default, with whatever else it needs."""
+    """Return keywords that give the setting a valid non-default value, along with any settings that it requires."""
     required = {"manifest": Path("m")}
     if option.needs:
         required |= valid_keywords(OPTIONS[option.needs])
@@ -38,10 +39,10 @@ def is_accepted(keywords):
 
 
 @for_every_setting
-def test_a_jobs_flags_give_the_same_job_again(option):
+def test_a_job_survives_a_round_trip_through_its_flags(option):
     job = job_from(valid_keywords(option))
     flags = command.make_context("batchrun", arguments_for(job)).params
-    del flags["as_json"]
+    del flags["as_json"]  # --json only formats the summary, and is not a setting of the job.
     assert job_from(flags) == job
 
 
@@ -53,11 +54,12 @@ def test_the_flag_has_the_settings_help(option):
 
 @for_every_setting
 def test_the_keyword_gives_the_same_job_as_the_flag(option, monkeypatch):
-    def hand_back_the_job(job, signals):
+    def raise_with_job(job, signals):
+        """Abort before anything runs, and pass the job to the test inside the exception."""
         raise InterruptedError(job)
 
     monkeypatch.delenv("BATCHRUN_MODEL", raising=False)
-    monkeypatch.setattr("batchrun.jobs.run.run_job", hand_back_the_job)
+    monkeypatch.setattr("batchrun.jobs.run.run_job", raise_with_job)
     keywords = valid_keywords(option)
     with pytest.raises(InterruptedError) as caught:
         batchrun.run(**keywords)
@@ -65,7 +67,7 @@ def test_the_keyword_gives_the_same_job_as_the_flag(option, monkeypatch):
 
 
 @for_every_setting
-def test_a_value_of_the_wrong_type_is_refused_by_the_flags_name(option):
+def test_a_value_of_the_wrong_type_gives_an_error_that_names_the_flag(option):
     keywords = valid_keywords(option) | {option.name: object()}
     with pytest.raises(batchrun.Refusal, match=option.flag):
         batchrun.run(**keywords)
@@ -74,12 +76,12 @@ def test_a_value_of_the_wrong_type_is_refused_by_the_flags_name(option):
 @pytest.mark.parametrize(
     ("name", "value"), [("rotations", True), ("rotations", False), ("reason", False), ("ignore_eos", 0)]
 )
-def test_numbers_and_truth_values_do_not_stand_for_each_other(name, value):
+def test_numbers_and_booleans_are_not_interchangeable(name, value):
     with pytest.raises(batchrun.Refusal, match=OPTIONS[name].flag):
         job_from({"manifest": "m", name: value})
 
 
-def test_a_presets_values_yield_to_flags():
+def test_flags_override_a_preset():
     job = job_from({"manifest": "m", "preset": "anti-drift", "temperature": 0.2})
     assert job.defaults == {
         "guidance": 1.35,

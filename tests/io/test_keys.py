@@ -1,6 +1,7 @@
-"""Sorting and searching keys, of which many share the prefix that the fast sort goes by.
+"""Tests sorting and searching row keys that share their first eight bytes, which are all that the fast sort compares.
 
-A key is the hash of a row's id and question id. Of the stored rows with one key, only one is current.
+A key is a 12-byte hash of a row's id and question id. If several stored rows have the same key, the one with the
+highest version is "current", and the others are "replaced".
 """
 
 import itertools
@@ -14,12 +15,12 @@ def make_key(first_byte, ninth_byte, last_byte):
     return bytes([first_byte, 0, 0, 0, 0, 0, 0, 0, ninth_byte, 0, 0, last_byte])
 
 
-# Twelve keys in their order, with only three different prefixes.
+# These twelve keys are in sorted order, and have only three distinct 8-byte prefixes.
 ALL_KEYS = np.array([make_key(*values) for values in itertools.product((0, 9, 255), (0, 1), (0, 200))], "S12")
 
 
 def random_rows():
-    """Return the keys and versions of 60 rows, which have all but the last two keys."""
+    """Return the keys and versions of 60 rows. They use each of ALL_KEYS except the last two."""
     rng = np.random.default_rng(0)
     keys = rng.choice(ALL_KEYS[:-2], 60)
     versions = rng.integers(1, 4, 60)

@@ -1,7 +1,8 @@
-"""A writer and a finisher in seeded interleavings of their steps, with a look at the folder after each.
+"""Tests the race between adding rows to an output folder and marking it complete.
 
-The writer adds a "part", which is an Arrow file of rows. The finisher marks the output complete with the file _SUCCESS.
-That mark must never stand beside a part that the finisher did not count.
+A writer adds a "part", which is an Arrow file of rows, while a finisher creates the marker file _SUCCESS. The marker
+must never exist together with a part that the finisher did not see. The two run in many seeded random interleavings,
+and the folder is checked after every step.
 """
 
 import os
@@ -19,11 +20,13 @@ class Interleaver:
     """Runs functions in threads, one step at a time. A step ends just before a call that `pausing` has wrapped."""
 
     def __init__(self):
-        self._turn_of_thread = {}  # A thread goes on when its semaphore is released.
+        self._turn_of_thread = {}  # Each thread has a semaphore, which is released to let it run one step.
         self._step_done = threading.Semaphore(0)
         self._ended_threads = set()
 
     def pausing(self, function):
+        """Wrap `function` so that our threads wait for their turn before calling it. Other threads do not wait."""
+
         def wait_then_call(*arguments, **keywords):
             turn = self._turn_of_thread.get(threading.current_thread())
             if turn is not None:
@@ -34,12 +37,12 @@ class Interleaver:
         return wait_then_call
 
     def steps(self, functions, rng):
-        """Run the functions to their ends in a random order of steps, and yield after each step."""
+        """Run the functions to completion, picking a random thread for each step, and yield after each step."""
         threads = [threading.Thread(target=self._run, args=[function], daemon=True) for function in functions]
         for thread in threads:
             self._turn_of_thread[thread] = threading.Semaphore(0)
             thread.start()
-            self._step_done.acquire()
+            self._step_done.acquire()  # Wait until the new thread reaches its first pause.
         while True:
             running = [thread for thread in threads if thread not in self._ended_threads]
             if not running:
@@ -58,16 +61,19 @@ class Interleaver:
 
 @pytest.fixture
 def interleaver(monkeypatch):
-    """An interleaver whose steps end at each rename, removal and listing."""
+    """Return an interleaver that pauses before each rename, file removal and directory listing."""
     interleaver = Interleaver()
     for name in ("replace", "unlink", "listdir", "scandir"):
         monkeypatch.setattr(os, name, interleaver.pausing(getattr(os, name)))
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Syncing would only slow the test down.
     return interleaver
 
 
 def writer_and_finisher(folder, part, only_moves_rows):
-    """Return a function that adds the part, and one that marks the job complete if it has no parts."""
+    """Return a function that adds the part, and one that marks the job complete if it has no parts.
+
+    `only_moves_rows` writes the part as compaction does, which hides the marker instead of deleting it.
+    """
 
     def write():
         folder.add_part(part, pa.Table.from_pylist([{"id": "1"}], SCHEMA), only_moves_rows)
@@ -79,7 +85,7 @@ def writer_and_finisher(folder, part, only_moves_rows):
 
 
 @pytest.mark.parametrize("only_moves_rows", [False, True])
-def test_success_never_stands_beside_a_part_that_it_did_not_see(tmp_path, interleaver, only_moves_rows):
+def test_the_marker_never_coexists_with_a_part_that_the_finisher_did_not_see(tmp_path, interleaver, only_moves_rows):
     was_ever_marked = False
     for seed in range(300):
         folder = OutputFolder(tmp_path / str(seed))
@@ -93,7 +99,7 @@ def test_success_never_stands_beside_a_part_that_it_did_not_see(tmp_path, interl
     assert was_ever_marked
 
 
-def test_a_mark_that_went_by_an_old_listing_is_taken_back(tmp_path):
+def test_a_marker_based_on_a_stale_listing_is_removed(tmp_path):
     folder = OutputFolder(tmp_path)
     folder.create()
     # The parts look unchanged until the marker is in place, and changed from then on.

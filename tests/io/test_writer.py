@@ -1,4 +1,4 @@
-"""Writing rows into parts, which are the Arrow files of an output, and reading them back."""
+"""Tests writing rows into parts, which are the Arrow files of an output folder, and reading them back."""
 
 import pyarrow.dataset
 import pytest
@@ -47,8 +47,9 @@ def test_the_highest_version_wins_and_then_the_first_part(folder):
     rows_of_first_part = [
         {"id": "1", "text": "early"},
         {"id": "2", "text": "old"},
-        {"id": "2", "question_id": "", "text": "q"},  # An empty question id makes another key than none.
+        {"id": "2", "question_id": "", "text": "q"},  # An empty question id differs from None, so this is a new row.
     ]
+    # Parts are ordered by file name, so run "a" comes first even though it is written last.
     write_rows(folder, "b", rows_of_second_part)
     write_rows(folder, "a", rows_of_first_part)
     assert sorted(batchrun.read_results(folder.path)["text"].to_pylist()) == ["early", "new", "q"]
@@ -61,9 +62,10 @@ def test_a_newer_format_is_refused(folder):
 
 
 def many_results(count):
-    """Return so many rows that the writer takes them to its thread."""
+    """Return `count` results. Tests ask for enough to fill the writer's buffer, which starts a background write."""
     query = Query(Settings(), prompt="p")
-    requests = [Request(str(number), None, "", "{}", "0" * 64, query, "generation") for number in range(count)]
+    request_hash = "0" * 64
+    requests = [Request(str(number), None, "", "{}", request_hash, query, "generation") for number in range(count)]
     answer = Answer(prompt_tokens=1, reused_tokens=0, executed_layers=1, execution="cached")
     outcomes = OutcomeBatch.of_outcomes([answer] * count)
     fingerprints = ["f"] * count
@@ -72,10 +74,10 @@ def many_results(count):
 
 
 def test_a_flush_waits_for_the_parts_that_the_thread_writes(folder):
-    parts = writer.PartWriter(folder, "a")
-    parts.add(many_results(30_000))
-    parts.add(many_results(30_000))
-    parts.flush()
+    part_writer = writer.PartWriter(folder, "a")
+    part_writer.add(many_results(30_000))
+    part_writer.add(many_results(30_000))
+    part_writer.flush()
     assert pyarrow.dataset.dataset(folder.path, format="arrow").count_rows() == 60_000
 
 
@@ -84,7 +86,7 @@ def test_a_write_that_fails_on_the_thread_fails_the_next_flush(folder, monkeypat
         raise JobError("the disk is full")
 
     monkeypatch.setattr(folder, "add_part", fail)
-    parts = writer.PartWriter(folder, "a")
-    parts.add(many_results(20_000))
+    part_writer = writer.PartWriter(folder, "a")
+    part_writer.add(many_results(20_000))
     with pytest.raises(JobError, match="the disk is full"):
-        parts.flush()
+        part_writer.flush()

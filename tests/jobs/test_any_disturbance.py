@@ -1,7 +1,8 @@
-"""Whatever happens on the way (kills, edits of the manifest, rival runs), a job ends as an undisturbed one does.
+"""Tests that a job ends with the same rows as a fresh run, despite kills, manifest edits and concurrent runs.
 
-A "doomed" command kills itself at a chosen step of its writing, and a "rival" is another command that runs on the same
-output at the same time.
+A "doomed" command kills itself just before or after a chosen disk operation (see tests/support/doomed.py). A "rival" is
+another command that runs on the same output folder at the same time. A "part" is one of that folder's Arrow files.
+`job.rows()` has the latest version of each row, and `job.plain_rows()` has every stored row, including duplicates.
 """
 
 import multiprocessing
@@ -25,17 +26,18 @@ PROCESSES.set_forkserver_preload(["pytest", "tests.support.doomed"])
 
 class Command(NamedTuple):
     arguments: list
-    killed_at: int | None = None  # An instant, as `doomed.run` counts them.
+    # The kill points before and after each disk operation are numbered from 0. None means that there is no kill.
+    killed_at: int | None = None
 
 
-class Ending(NamedTuple):
+class ProcessResult(NamedTuple):
     status: int
     log: str
 
 
 def run_together(job, commands):
-    """Run the commands side by side, and return how each ended."""
-    client = warm_client("stand-ins")
+    """Run the commands concurrently, and return the exit status and log of each."""
+    client = warm_client("stand-ins")  # This command quickly starts a worker that needs no model.
     logs = [job.manifest.with_name(f"log-{number}") for number in range(len(commands))]
     processes = []
     for command, log in zip(commands, logs, strict=True):
@@ -44,32 +46,32 @@ def run_together(job, commands):
         processes.append(process)
     for process in processes:
         process.join()
-    return [Ending(process.exitcode, log.read_text()) for process, log in zip(processes, logs, strict=True)]
+    return [ProcessResult(process.exitcode, log.read_text()) for process, log in zip(processes, logs, strict=True)]
 
 
 def run_to_success(job, *argument_lists):
-    """Run the commands side by side with no kill, and assert that all succeed."""
-    for ending in run_together(job, [Command(arguments) for arguments in argument_lists]):
-        assert ending.status == 0, ending.log
+    """Run the commands concurrently with no kill, and assert that all succeed."""
+    for result in run_together(job, [Command(arguments) for arguments in argument_lists]):
+        assert result.status == 0, result.log
 
 
-def compaction(job):
+def compact_arguments(job):
     return ["compact", "--output", job.output]
 
 
-def assert_ended_properly(job, command, ending, has_rival):
-    """Assert that the command succeeded or was killed, or else gave way to its rival and said so."""
-    assert "Traceback" not in ending.log, ending.log
-    if ending.status in (0, KILLED):
+def assert_ended_properly(job, command, result, has_rival):
+    """Assert that the command succeeded or was killed, or else stopped with a message about its rival."""
+    assert "Traceback" not in result.log, result.log
+    if result.status in (0, KILLED):
         return
-    assert has_rival, ending.log
-    last_line = ending.log.splitlines()[-1]
-    if ending.status == batchrun.Refusal.exit_status:
-        assert command.arguments == compaction(job), ending.log
-        assert last_line.endswith(f"seems to be writing to {job.output}; compact when it has ended"), ending.log
+    assert has_rival, result.log
+    last_line = result.log.splitlines()[-1]
+    if result.status == batchrun.Refusal.exit_status:
+        assert command.arguments == compact_arguments(job), result.log
+        assert last_line.endswith(f"seems to be writing to {job.output}; compact when it has ended"), result.log
     else:
-        assert ending.status == batchrun.JobError.exit_status, ending.log
-        assert f"another process changed {job.output} meanwhile; nothing is lost" in last_line, ending.log
+        assert result.status == batchrun.JobError.exit_status, result.log
+        assert f"another process changed {job.output} meanwhile; nothing is lost" in last_line, result.log
 
 
 def edit_at_random(records, rng):
@@ -78,20 +80,20 @@ def edit_at_random(records, rng):
         record_id = rng.randrange(40)
         draw = rng.random()
         text = str(rng.randrange(3))
-        if draw < 0.2 and len(records) > 5:
+        if draw < 0.2 and len(records) > 5:  # Delete the record, unless few are left.
             records.pop(record_id, None)
-        elif draw < 0.4 and isinstance(records.get(record_id), dict):
+        elif draw < 0.4 and isinstance(records.get(record_id), dict):  # Change only its metadata.
             records[record_id] = records[record_id] | {"team": text}
-        elif draw < 0.5:
+        elif draw < 0.5:  # Make it invalid JSON, or give it a prompt of the wrong type.
             records[record_id] = rng.choice(['{"torn', {"id": record_id, "prompt": 5}])
-        elif draw < 0.7:
+        elif draw < 0.7:  # Make it a document with questions.
             questions = [{"id": number, "question": text * number} for number in range(1, rng.randint(2, 5))]
             records[record_id] = {"id": record_id, "document": "d", "questions": questions, "team": "1"}
         else:
             records[record_id] = {"id": record_id, "prompt": text}
 
 
-def random_grouping(rng):
+def random_shard_by_flags(rng):
     return rng.choice([[], [], ["--shard-by=team"]])
 
 
@@ -101,19 +103,19 @@ def shard_arguments(job, rng, shard, flags):
 
 
 def random_doomed_commands(job, rng, may_compact):
-    """Return one or two commands, each with an instant at which it is killed if it gets that far."""
+    """Return one or two commands, each with a random kill point. A command may finish before reaching it."""
     num_shards = rng.choice([1, 1, 2, 3])
     argument_lists = []
     for _ in range(rng.choice([1, 2])):
         shard = f"{rng.randrange(num_shards)}/{num_shards}"
-        argument_lists.append(shard_arguments(job, rng, shard, random_grouping(rng)))
+        argument_lists.append(shard_arguments(job, rng, shard, random_shard_by_flags(rng)))
     if may_compact and rng.random() < 0.3:
-        argument_lists[0] = compaction(job)
+        argument_lists[0] = compact_arguments(job)
 
     commands = []
     for arguments in argument_lists:
-        latest_kill = rng.choice([20, 70, 150])
-        commands.append(Command(arguments, killed_at=rng.randrange(latest_kill)))
+        kill_point_limit = rng.choice([20, 70, 150])
+        commands.append(Command(arguments, killed_at=rng.randrange(kill_point_limit)))
     return commands
 
 
@@ -121,23 +123,23 @@ def disturb(job, rng, may_compact):
     """Run doomed commands, assert that no stored row is lost, and return the number that were killed."""
     keys_before = set(job.rows()) if job.plain_rows() else set()
     commands = random_doomed_commands(job, rng, may_compact)
-    endings = run_together(job, commands)
-    for command, ending in zip(commands, endings, strict=True):
-        assert_ended_properly(job, command, ending, has_rival=len(commands) > 1)
+    results = run_together(job, commands)
+    for command, result in zip(commands, results, strict=True):
+        assert_ended_properly(job, command, result, has_rival=len(commands) > 1)
 
     if keys_before:
-        # The id of an unreadable line starts with "!". Its row goes when the line does.
-        lasting_keys = {(row_id, question_id) for row_id, question_id in keys_before if not row_id.startswith("!")}
-        assert lasting_keys <= job.rows().keys()
-    if job.succeeded:
+        # An unreadable line gets an error row whose id starts with "!". That row is deleted once the line is gone.
+        required_keys = {(row_id, question_id) for row_id, question_id in keys_before if not row_id.startswith("!")}
+        assert required_keys <= job.rows().keys()
+    if job.succeeded:  # An output that is marked complete must store each row only once.
         assert len(job.plain_rows()) == len(batchrun.read_results(job.output))
-    return sum(ending.status == KILLED for ending in endings)
+    return sum(result.status == KILLED for result in results)
 
 
 def finish_and_compare(job, undisturbed, rng):
-    """Run all shards of the job to their end, and assert that its rows equal those of a fresh run."""
+    """Run all shards of the job to completion, and assert that its rows equal those of a fresh run."""
     num_shards = rng.choice([1, 2, 3])
-    flags = ["--prune", *random_grouping(rng)]
+    flags = ["--prune", *random_shard_by_flags(rng)]
     shards = [shard_arguments(job, rng, f"{index}/{num_shards}", flags) for index in range(num_shards)]
     run_to_success(job, *shards, undisturbed.arguments("--allow-errors"))
     assert job.succeeded
@@ -145,7 +147,7 @@ def finish_and_compare(job, undisturbed, rng):
 
 
 def comparable_rows(job):
-    """Return the rows without their order, their times and their versions."""
+    """Return the rows in sorted order, leaving out the timestamps and versions that differ between runs."""
     columns = ("id", "question_id", "text", "error", "metadata", "request_hash", "fingerprint")
     return sorted(repr([row[name] for name in columns]) for row in job.plain_rows())
 
@@ -154,7 +156,7 @@ def comparable_rows(job):
 def test_kills_edits_and_double_runs_change_nothing_in_the_end(quick_job, tmp_path, seed):
     rng = random.Random(seed)
     records = {number: {"id": number, "prompt": "p", "team": str(number % 5)} for number in range(25)}
-    records["anchor"] = {"id": "anchor", "prompt": "p", "team": "0"}  # No edit touches it.
+    records["anchor"] = {"id": "anchor", "prompt": "p", "team": "0"}  # Edits use only integer keys, so this stays.
     num_kills = 0
     for round_number in range(ROUNDS):
         edit_at_random(records, rng)
@@ -180,25 +182,26 @@ def count_parts(job):
 def test_compact_survives_a_kill_at_every_step(quick_job, num_rows, stride):
     job = quick_job
     job.write([{"id": number, "prompt": "p"} for number in range(num_rows)])
-    for limit in range(6, num_rows, num_rows // 7 + 1):  # Each run adds at least one part.
+    # Build the output in about seven runs. Each adds at least one part, so there are many parts to merge.
+    for limit in range(6, num_rows, num_rows // 7 + 1):
         run_to_success(job, job.arguments("--limit", limit))
     run_to_success(job, job.arguments())
     original = job.output
     expected_rows = job.rows()
     num_parts = count_parts(job)
 
-    for killed_at in range(0, 999, stride):
+    for killed_at in range(0, 999, stride):  # 999 is only an upper bound: the loop ends at the `break`.
         job.output = shutil.copytree(original, original.with_name(f"copy-{killed_at}"))
-        (ending,) = run_together(job, [Command(compaction(job), killed_at)])
-        assert ending.status in (0, KILLED), ending.log
+        (result,) = run_together(job, [Command(compact_arguments(job), killed_at)])
+        assert result.status in (0, KILLED), result.log
         assert job.rows() == expected_rows
         if job.succeeded:
             assert len(job.plain_rows()) == num_rows
 
-        run_to_success(job, compaction(job))
+        run_to_success(job, compact_arguments(job))
         job.assert_complete(num_rows)
         assert job.rows() == expected_rows
         assert count_parts(job) < num_parts / 2
-        if ending.status == 0:  # It ended before the instant of the kill.
+        if result.status == 0:  # Compaction finished before this kill point, so there are no later ones to try.
             break
-    assert killed_at > 20
+    assert killed_at > 20  # Make sure that the loop covered a reasonable range of kill points.

@@ -1,4 +1,7 @@
-"""Work batches lose no request, and keep the questions about one document together."""
+"""Tests that batching for the workers loses no request, and keeps the questions about one document together.
+
+The queue reads a "window" of requests at a time, sorts it by prompt, and cuts it into batches.
+"""
 
 import random
 
@@ -10,15 +13,15 @@ from batchrun.jobs.workers.protocol import WorkBatch
 QUESTION = Query(Settings(), question="q")
 
 
-def batches_for(documents, num_workers, piece_size=1000):
-    """Return the batches that a queue makes of one question about each document, read so many at a time."""
+def batches_for(documents, num_workers, chunk_size=1000):
+    """Queue one question about each document, in chunks of `chunk_size`, and return the resulting batches."""
     count = len(documents)
     request_ids = list(range(count))
     row_ids = [str(number) for number in request_ids]
     question_ids = [None] * count
     work = WorkBatch(request_ids, row_ids, question_ids, [QUESTION] * count, documents)
-    pieces = (work.slice(start, start + piece_size) for start in range(0, count, piece_size))
-    queue = batching.WorkQueue(pieces, count, num_workers)
+    chunks = (work.slice(start, start + chunk_size) for start in range(0, count, chunk_size))
+    queue = batching.WorkQueue(chunks, count, num_workers)
     return list(iter(queue.take, None))  # Take batches until it gives None.
 
 
@@ -37,15 +40,15 @@ def test_each_request_comes_once_with_its_own_document():
     assert sorted(submitted) == list(enumerate(documents))
 
 
-def test_scattered_rows_of_one_document_meet_in_one_batch():
+def test_scattered_rows_of_one_document_end_up_in_one_batch():
     batches = batches_for(scattered_documents(), num_workers=3)
     assert len(batches) > 3
-    assert sum(len(set(batch.documents)) for batch in batches) == 40
+    assert sum(len(set(batch.documents)) for batch in batches) == 40  # A split document would count twice.
 
 
-def test_the_end_of_a_window_parts_no_document(monkeypatch):
+def test_a_window_boundary_never_splits_a_document(monkeypatch):
     monkeypatch.setattr(batching, "WINDOW_REQUESTS", 20)
-    batches = batches_for([f"document {number // 7}" for number in range(700)], num_workers=1, piece_size=10)
+    batches = batches_for([f"document {number // 7}" for number in range(700)], num_workers=1, chunk_size=10)
     assert sum(map(len, batches)) == 700
     assert sum(len(set(batch.documents)) for batch in batches) == 100
 

@@ -1,4 +1,4 @@
-"""How GPUs and cores are found and shared out among workers. No test needs a GPU."""
+"""Tests how GPUs and cores are found and shared out among workers. No test needs a GPU."""
 
 import pytest
 
@@ -16,10 +16,10 @@ FIVE_GPUS = ["0", "GPU-a", "2", "3", "4"]
         ("GPU-8f6c, GPU-11aa", ["GPU-8f6c", "GPU-11aa"]),
         ("MIG-a,MIG-b,MIG-c", ["MIG-a", "MIG-b", "MIG-c"]),
         ("", [""]),  # One worker, on the CPU.
-        ("2,-1,0", ["2"]),
+        ("2,-1,0", ["2"]),  # CUDA ignores an invalid entry and everything after it.
     ],
 )
-def test_each_visible_entry_gets_a_worker_unparsed(listed, expected):
+def test_each_cuda_visible_devices_entry_is_passed_verbatim_to_one_worker(listed, expected):
     environment = {} if listed is None else {"CUDA_VISIBLE_DEVICES": listed}
     gpus = visible_gpus(environment, count=lambda: 2, warn=print)
     assignments = assign_devices(gpus, devices=None, workers=None, cores=6)
@@ -32,7 +32,7 @@ def test_listed_gpus_that_cannot_be_used_are_reported():
     assert "can use no GPU" in warnings[0]
 
 
-def test_devices_count_within_the_visible_ones():
+def test_device_indices_are_relative_to_the_visible_gpus():
     assignments = assign_devices(["3", "1", "GPU-x"], devices="1,GPU-x", workers=None, cores=4)
     assert [assignment.gpu for assignment in assignments] == ["1", "GPU-x"]
 
@@ -67,6 +67,7 @@ def test_gpus_that_do_not_make_enough_whole_pairs_are_refused(gpus, workers):
 
 
 def cgroup_v1_files(quota):
+    """Return cgroup v1 files in which a quota of "100" allows one core, and "-1" means no limit."""
     return {
         "proc/self/cgroup": "3:cpu,cpuacct:/",
         "sys/fs/cgroup/cpu/cpu.cfs_quota_us": quota,
@@ -74,6 +75,7 @@ def cgroup_v1_files(quota):
     }
 
 
+# In cgroup v2, cpu.max holds "QUOTA PERIOD". Here the parent allows 2.5 cores, and the child has no limit.
 QUOTA_ON_PARENT_CGROUP = {
     "proc/self/cgroup": "0::/a/b",
     "sys/fs/cgroup/a/cpu.max": "250000 100000",
@@ -101,5 +103,5 @@ def test_threads_follow_physical_cores_and_the_quota(tmp_path, monkeypatch, cgro
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 8, 9})  # These lie on three cores.
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 8, 9})  # These CPUs are on three physical cores.
     assert usable_cores(tmp_path) == expected

@@ -1,4 +1,4 @@
-"""What `batchrun doctor` finds on a sound machine, and on faulty ones."""
+"""Tests what `batchrun doctor` reports on a healthy machine and on faulty ones."""
 
 import json
 import shutil
@@ -12,11 +12,11 @@ from batchrun.runtime.kernels import native
 from tests.support.command import run_command
 from tests.support.engines import load_config_of
 
-# Keys and values, in 2 layers of 2 KV heads with 16 dimensions, of 4 bytes each.
+# For the tiny model, this is 2 (key and value) * 2 layers * 2 KV heads * 16 dimensions * 4 bytes (fp32).
 KV_BYTES_PER_TOKEN = 2 * 2 * 2 * 16 * 4
 
 
-def test_a_sound_machine_and_model_have_no_problem(tiny_model):
+def test_a_healthy_machine_and_model_have_no_problem(tiny_model):
     flags = ["--model", tiny_model, "--devices", "cpu", "--precision", "fp32", "--cache-size", "100KB", "--json"]
     report = json.loads(run_command("doctor", *flags).stdout)
     (worker,) = report["workers"]
@@ -25,7 +25,7 @@ def test_a_sound_machine_and_model_have_no_problem(tiny_model):
     assert worker["devices"][0]["free_bytes"] > 0
 
     lines = list(doctor.finding_lines(report))
-    assert "more than 195 tokens will not fit" in lines[-2]
+    assert "more than 195 tokens will not fit" in lines[-2]  # 195 is the `cache_tokens` checked above.
     assert lines[-1] == "No problem found."
 
 
@@ -49,6 +49,7 @@ def test_a_gpu_that_only_the_driver_sees_is_a_problem(monkeypatch):
 
 @pytest.fixture
 def wrong_gate_kernel(monkeypatch):
+    """Break the C++ kernel that computes activation(gate) * up, so that it returns just the gate half."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(native.NativeKernels, "gate", lambda self, gate_up: gate_up.chunk(2, -1)[0])
 

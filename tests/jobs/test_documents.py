@@ -1,7 +1,10 @@
-"""The flags and fields for documents, through the real command.
+"""Tests the flags and manifest fields for documents, by running the real command.
 
-A "typed" request gives a `state`, `instructions` and `criteria` in place of a document, a question and choices; its
-primitive "noul" is a yes-or-no proposition. "Taps" are hidden states that a job saves beside its answers.
+A "typed" request gives a `state`, `instructions` and `criteria` in place of a document, a question and choices. Its
+`primitive` is the kind of question: "choice" picks an option, and "noul" is the name for a yes-or-no question.
+"Taps" are hidden states that a job saves alongside its answers.
+
+Rows are keyed by (id, question id). Exit status 2 means that the run was refused, and 3 that it has error rows.
 """
 
 import json
@@ -27,14 +30,14 @@ CRITERIA = [{"id": "wait", "description": "Wait"}, {"id": "go", "description": "
 QUESTION = {"question": "signed", "choices": ["yes", "no"]}
 
 
-def foreign_lines(log):
-    """Return the lines that a library printed, and not batchrun."""
+def library_log_lines(log):
+    """Return the lines that were printed by a library rather than by batchrun."""
     return [line for line in log.splitlines() if not line.startswith("batchrun: ")]
 
 
 @pytest.fixture(scope="module")
 def pictures(tmp_path_factory, vision_model):
-    """A job with an image and a PDF. It runs once, and then again with another image and --pdf images."""
+    """Run a job with an image and a PDF, then run it again with a different image and `--pdf images`."""
     folder = tmp_path_factory.mktemp("pictures")
     save_image(folder / "page.png", 0)
     save_pdf(folder / "lease.pdf", "the lease", "was signed")
@@ -66,7 +69,7 @@ def test_a_pdf_is_the_same_request_as_its_text(pictures):
 
 
 def test_a_job_with_images_prints_only_its_own_messages(pictures):
-    assert foreign_lines(pictures.first.log) == []
+    assert library_log_lines(pictures.first.log) == []
 
 
 def test_a_changed_image_and_a_pdf_read_as_images_are_answered_again(pictures):
@@ -96,7 +99,7 @@ def test_a_pdf_without_text_is_never_taken_for_an_empty_document(job, tmp_path):
 
 @pytest.fixture(scope="module")
 def typed(tmp_path_factory, hybrid_model):
-    """A job with two typed requests and a plain one, and its rows after a run with --effort low."""
+    """Run two typed requests and a plain prompt with `--effort low`, which exits after two of the four layers."""
     job = JobFolder(tmp_path_factory.mktemp("typed"), hybrid_model)
     job.write(
         [
@@ -115,7 +118,7 @@ def test_a_typed_choice_gives_every_response_field(typed):
     assert row["choices"] == ["wait", "go"]
     assert row["effort"] == "low"
     assert row["executed_layers"] == 2
-    assert row["projection"] == "candidate_rows"
+    assert row["projection"] == "candidate_rows"  # Only the options' logits were computed, not the whole vocabulary's.
     assert row["calibrated"] is False
     assert row["metadata"] == '{"group_id":"g"}'
     assert row["yes_probability"] is None
@@ -134,11 +137,11 @@ def test_a_typed_proposition_gives_every_response_field(typed):
     assert row["choice"] is None
 
 
-def test_beside_a_prompt_the_typed_names_are_metadata(typed):
+def test_state_and_criteria_are_only_metadata_in_a_record_with_a_prompt(typed):
     assert json.loads(typed.rows["plain", None]["metadata"]) == {"state": "CA", "criteria": 1}
 
 
-def test_another_effort_answers_two_requests_again(typed):
+def test_changing_the_effort_recomputes_two_requests(typed):
     summary = typed.job.run("--effort", "auto", "--escalate-below", "1")
     assert summary["computed"] == 2
 
@@ -149,8 +152,8 @@ def test_another_effort_answers_two_requests_again(typed):
         ({"state": " "}, "state"),
         ({"instructions": None}, "instructions"),
         ({"primitive": "rank"}, "primitive"),
-        ({"criteria": CRITERIA[:1]}, "criteria"),
-        ({"criteria": CRITERIA[:1] * 2}, "criteria"),
+        ({"criteria": CRITERIA[:1]}, "criteria"),  # There must be at least two.
+        ({"criteria": CRITERIA[:1] * 2}, "criteria"),  # Their ids must be distinct.
         ({"criteria": [{"id": str(number), "description": "d"} for number in range(17)]}, "criteria"),
         ({"primitive": "score_level", "criteria": YES_AND_NO[::-1]}, "criteria"),
         ({"system": "s"}, "system"),
@@ -165,7 +168,7 @@ def test_a_bad_typed_request_names_its_field(job, changes, field):
 
 @pytest.fixture(scope="module")
 def adapted(tmp_path_factory, tiny_model):
-    """A job that has run in int8 with an adapter and a prompt format, and the flags for those two."""
+    """Run a job in int8 with a LoRA adapter and a prompt format. Return it with the flags that select each of them."""
     folder = tmp_path_factory.mktemp("adapted")
     layer = "model.layers.0.mlp.up_proj"
     weights = {f"{layer}.lora_a": torch.ones(64, 1), f"{layer}.lora_b": torch.ones(1, 112)}
@@ -184,7 +187,7 @@ def adapted(tmp_path_factory, tiny_model):
 
 def test_an_adapter_runs_in_int8_and_prints_only_our_own_messages(adapted):
     assert adapted.summary["computed"] == 1
-    assert foreign_lines(adapted.log) == []
+    assert library_log_lines(adapted.log) == []
 
 
 def test_a_rerun_need_not_repeat_the_precision(adapted):
@@ -193,7 +196,7 @@ def test_a_rerun_need_not_repeat_the_precision(adapted):
     assert adapted.job.status()["complete"]
 
 
-def test_a_prompt_format_fills_only_its_own_slots(adapted):
+def test_a_prompt_format_fills_its_placeholders_and_leaves_other_braces_alone(adapted):
     printed = run_command("render", *adapted.job.arguments(*adapted.prompt_format)).stdout
     prompt = json.loads(printed)["prompt"]
     assert "system\nBe {brief}.<|im_end|>" in prompt
@@ -202,6 +205,7 @@ def test_a_prompt_format_fills_only_its_own_slots(adapted):
 
 @pytest.mark.parametrize("changed", ["placement", "adapter", "prompt_format", "precision"])
 def test_a_change_of_the_models_identity_is_refused(adapted, changed):
+    # Each list repeats the original run's settings, except for the one named by its key.
     flags_by_change = {
         "placement": [*adapted.adapter, *adapted.prompt_format, "--precision", "int8", "--placement", "full"],
         "adapter": [*adapted.prompt_format, "--precision", "int8"],
@@ -224,7 +228,7 @@ def test_a_bad_prompt_format_is_refused(job, tmp_path, content):
 
 @pytest.fixture(scope="module", params=["final", "none"])
 def tapped(request, tmp_path_factory, hybrid_model):
-    """A job with two questions about one document, which has saved hidden states and evidence."""
+    """Ask two questions about one document, saving hidden states and the two most relevant sentences ("evidence")."""
     job = JobFolder(tmp_path_factory.mktemp("tapped"), hybrid_model)
     document = "The river is water. The lease was signed. The planet is light."
     job.write([{"id": "d", "document": document, "questions": [QUESTION, {"question": "planet", "max_tokens": 2}]}])
@@ -233,7 +237,7 @@ def tapped(request, tmp_path_factory, hybrid_model):
     return SimpleNamespace(job=job, norm=request.param, first=rows["d", "1"], second=rows["d", "2"])
 
 
-def test_evidence_gives_sentences_with_their_places(tapped):
+def test_evidence_gives_sentences_with_their_character_offsets(tapped):
     best, _ = tapped.first["evidence"]
     assert best.keys() == {"start", "end", "text", "score"}
     assert best["text"] == "The lease was signed."
@@ -243,7 +247,7 @@ def test_evidence_gives_sentences_with_their_places(tapped):
 
 def test_questions_share_the_file_of_their_documents_taps(tapped):
     assert tapped.first["taps"][0] == tapped.second["taps"][0]
-    assert len(list(tapped.job.output.rglob("*.safetensors"))) == 3
+    assert len(list(tapped.job.output.rglob("*.safetensors"))) == 3  # The document and each question have one file.
     tapped.job.assert_complete(2)
 
 
@@ -266,9 +270,10 @@ def test_taps_are_the_hidden_states_of_transformers(tapped):
 
 
 def test_the_general_path_says_that_it_is_slower_and_still_shares_the_document(job, tmp_path):
+    # batchrun has no GPT-2 implementation of its own, so it falls back on transformers. That is the "general path".
     job.model = save_model(tmp_path / "gpt2", "gpt2")
     job.write([{"id": 1, "document": prose(0, 30), "questions": [QUESTION, QUESTION | {"question": "by"}]}])
     summary = job.run()
     assert "general path" in job.log
     assert summary["computed_tokens"] < 0.8 * summary["prompt_tokens"]
-    assert foreign_lines(job.log) == []
+    assert library_log_lines(job.log) == []

@@ -1,4 +1,7 @@
-"""A deterministic request is computed once, whatever its id, its position or its shard."""
+"""Tests that identical deterministic requests are computed only once, whatever their ids, positions or shards.
+
+The duplicates get a copy of the answer. `quick_job` uses a stand-in worker, which answers without a model.
+"""
 
 import json
 import random
@@ -16,8 +19,8 @@ from tests.support.command import warm_client
 ANSWER_COLUMNS = ("text", "token_ids", "request_hash", "fingerprint", "created_at")
 
 
-def without_ids(texts):
-    """Return records whose ids will be their positions, and whose metadata repeats their prompts."""
+def records_without_ids(texts):
+    """Return records with no id, so that their positions are used instead. `source` becomes each row's metadata."""
     return [{"prompt": text, "max_tokens": 2, "source": text} for text in texts]
 
 
@@ -40,13 +43,13 @@ def texts_by_hash(job):
 
 
 def run_all_shards(job, num_shards):
-    """Return the number of requests that the shards computed between them."""
+    """Run every shard, and return the total number of requests that they computed."""
     return sum(job.run("--shard", f"{index}/{num_shards}")["computed"] for index in range(num_shards))
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_equal_requests_are_those_that_a_dict_finds(seed, monkeypatch):
-    monkeypatch.setattr("batchrun.manifests.equal._REQUESTS_AT_ONCE", 7)
+def test_equal_requests_matches_a_naive_search_with_a_dict(seed, monkeypatch):
+    monkeypatch.setattr("batchrun.manifests.equal._REQUESTS_AT_ONCE", 7)  # Make duplicates span several batches.
     rng = np.random.default_rng(seed)
     digests = rng.integers(0, 30, 100).astype(np.uint64).view("S8")
     is_chosen = rng.random(100) < 0.7
@@ -64,9 +67,9 @@ def test_equal_requests_are_those_that_a_dict_finds(seed, monkeypatch):
     assert first_by_repeat == expected
 
 
-def test_equal_rows_run_once_and_a_sorted_table_needs_no_model(quick_job):
+def test_equal_rows_run_once_and_reordering_them_needs_no_model(quick_job):
     texts = [f"t{number % 20}" for number in range(50)]
-    quick_job.write(without_ids(texts))
+    quick_job.write(records_without_ids(texts))
     summary = quick_job.run()
     assert summary["computed"] == 20
     assert summary["copied"] == 30
@@ -74,19 +77,20 @@ def test_equal_rows_run_once_and_a_sorted_table_needs_no_model(quick_job):
     assert "warning" not in quick_job.log
     first_answers = answers_by_prompt(quick_job)
 
-    quick_job.write(without_ids(sorted(texts)[5:]))
+    quick_job.write(records_without_ids(sorted(texts)[5:]))
     assert quick_job.run()["computed"] == 0
     assert "loading" not in quick_job.log
     assert answers_by_prompt(quick_job).items() <= first_answers.items()
-    quick_job.assert_complete(45)  # The last positions have left, and their texts stand elsewhere.
+    # Ids 46 to 50 are no longer in the manifest. Their rows are removed, since other ids hold the same answers.
+    quick_job.assert_complete(45)
 
-    quick_job.write(without_ids(texts))  # The rows that were deleted come back.
+    quick_job.write(records_without_ids(texts))  # Restore the original manifest, including the deleted records.
     assert quick_job.run()["computed"] == 0
     assert answers_by_prompt(quick_job) == first_answers
 
 
 def test_shards_share_their_answers(quick_job):
-    # The first question makes 8 distinct requests, and the second 24.
+    # "same" gives 8 distinct requests, one for each document. The numbered questions give 24 more.
     records = [{"document": f"d{number % 8}", "questions": ["same", f"q{number}"]} for number in range(24)]
     quick_job.write(records)
     assert run_all_shards(quick_job, num_shards=3) == 8 + 24
@@ -108,13 +112,13 @@ def test_sampled_rows_stay_separate(quick_job):
 
 
 def test_another_models_answer_is_not_copied(quick_job):
-    quick_job.write(without_ids(["a", "b"]))
+    quick_job.write(records_without_ids(["a", "b"]))
     quick_job.run("--precision", "fp32")
-    quick_job.write(without_ids(["b", "a"]))
+    quick_job.write(records_without_ids(["b", "a"]))
     assert quick_job.run("--precision", "bf16", "--on-mismatch", "recompute")["computed"] == 2
 
 
-def test_a_copy_is_what_the_model_gives_and_a_repeated_error_names_its_own_line(job):
+def test_a_duplicate_gets_the_same_answer_and_a_duplicate_error_names_its_own_line(job):
     too_long = {"prompt": "the " * 200, "max_tokens": 2}
     decision = {"document": "the cat", "question": "the", "choices": ["a", "b"]}
     job.write([decision, too_long, decision, too_long])
@@ -131,12 +135,13 @@ def test_a_copy_is_what_the_model_gives_and_a_repeated_error_names_its_own_line(
 
 def test_two_hashes_that_start_alike_are_both_computed(quick_job, monkeypatch):
     def hash_with_fixed_start(value):
+        """Make all hashes collide in their first 8 bytes, which are all that the search for duplicates compares."""
         return "ab" * 8 + content_hash(value)[16:]
 
     worker_command = [*warm_client("stand-ins"), "benchmarks.stand_in_worker"]
     monkeypatch.setattr("batchrun.jobs.workers.process.WORKER_COMMAND", worker_command)
     monkeypatch.setattr("batchrun.manifests.parser.content_hash", hash_with_fixed_start)
-    quick_job.write(without_ids(["a", "b"]))
+    quick_job.write(records_without_ids(["a", "b"]))
     summary = run_job(Job((quick_job.manifest,), model=str(quick_job.model)), StopSignals())
     assert summary.computed == 2
     assert summary.copied == 0
@@ -149,7 +154,7 @@ def test_the_summary_counts_rows_that_were_cut_or_left_out(quick_job, tmp_path):
     quick_job.write([{"text": "a", "keep": True}, {"text": "a", "keep": True}, {"text": "b", "keep": False}])
     summary = quick_job.run("--task", task)
     assert summary["requests"] == 2
-    assert summary["truncated"] == 2  # The stand-in ends every text at its limit.
+    assert summary["truncated"] == 2  # The stand-in reports every answer as cut off at the token limit.
     assert summary["left_out"] == 1
     assert "leaves out 1 rows" in quick_job.log
     assert "2 computed or copied rows were cut" in quick_job.log

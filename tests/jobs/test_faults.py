@@ -1,7 +1,10 @@
-"""Signals, lost workers, and damage to the files around a job.
+"""Tests how a job copes with signals, lost workers, and damaged or changed files.
 
-`quick_job` runs tests/support/faulty_worker.py, which obeys prompts like "die" and variables like LOAD_GATE. A "part"
-is one of an output's Arrow files.
+`quick_job` runs tests/support/faulty_worker.py in place of a model. That worker misbehaves on prompts like "die", and
+obeys environment variables like LOAD_GATE. A "gate" is a file that it waits for, so that a test can act while the job
+is paused. A "part" is one of an output's Arrow files, and `plain_rows` returns every row stored in them so far.
+
+Exit status 1 means that the job failed, and 3 that it completed with error rows.
 """
 
 import json
@@ -26,18 +29,18 @@ from tests.support.models import prose
 STOPPED_STATUS = 75  # The exit status of a job that a signal has stopped.
 
 
-class Ending(NamedTuple):
+class FinishedProcess(NamedTuple):
     summary: dict | None
     log: str
 
 
-def finish(process, status):
+def wait_for_exit(process, status):
     """Wait for a job that was started, and check its exit status."""
     printed, log = process.communicate(timeout=100)
     assert process.returncode == status, log
     assert "Traceback" not in log, log
     summary = json.loads(printed) if printed else None
-    return Ending(summary, log)
+    return FinishedProcess(summary, log)
 
 
 def workers_of(process):
@@ -48,22 +51,22 @@ def error_codes_by_id(job):
     return {row["id"]: row["error_code"] for row in job.rows().values() if row["error_code"]}
 
 
-def held_until(gate):
-    """Return a record that the stand-in answers last, and only when the file `gate` exists."""
+def record_blocked_until(gate):
+    """Return a record that the worker answers last, and only when the file `gate` exists."""
     return {"id": "last", "prompt": f"~wait {gate}"}
 
 
 @pytest.mark.parametrize("stop_signal", quick(1, [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]))
-@pytest.mark.parametrize("times", quick(1, [2, 1]))
-def test_a_signal_to_the_whole_group_saves_finished_rows(quick_job, stop_signal, times):
+@pytest.mark.parametrize("num_signals", quick(1, [2, 1]))
+def test_a_signal_to_the_whole_group_saves_finished_rows(quick_job, stop_signal, num_signals):
     quick_job.write(prompts(5000))
     process = quick_job.start("--workers", "2", env={"STEP_SECONDS": "0.05"})
     wait_until(quick_job.plain_rows)
     workers = workers_of(process)
-    for _ in range(times):
+    for _ in range(num_signals):
         os.killpg(process.pid, stop_signal)
 
-    summary, log = finish(process, STOPPED_STATUS)
+    summary, log = wait_for_exit(process, STOPPED_STATUS)
     assert summary["computed"] == len(quick_job.plain_rows())
     assert stop_signal.name in log
     assert not quick_job.succeeded
@@ -78,7 +81,7 @@ def test_a_signal_stops_a_job_while_the_model_loads(quick_job, tmp_path):
     process = quick_job.start(env={"LOAD_GATE": str(tmp_path / "never")})
     wait_until(lambda: workers_of(process))
     process.terminate()
-    assert finish(process, STOPPED_STATUS).summary["computed"] == 0
+    assert wait_for_exit(process, STOPPED_STATUS).summary["computed"] == 0
 
 
 @pytest.mark.parametrize(
@@ -92,7 +95,7 @@ def test_a_real_worker_that_dies_or_hangs_is_replaced(job, fault, message):
     (worker,) = workers_of(process)
     worker.send_signal(fault)
 
-    summary, log = finish(process, status=0)
+    summary, log = wait_for_exit(process, status=0)
     assert message in log
     assert summary["computed"] == 120
     assert not worker.is_running()
@@ -101,6 +104,7 @@ def test_a_real_worker_that_dies_or_hangs_is_replaced(job, fault, message):
 
 @pytest.mark.parametrize("poison", quick(2, ["die", "raise", "hang"]))
 def test_a_request_that_keeps_killing_workers_is_isolated(quick_job, tmp_path, poison):
+    # This request kills a worker only the first time, so its retry must succeed.
     unlucky = {"id": "unlucky", "prompt": f"die-once {tmp_path / 'died'}"}
     quick_job.write([*prompts(60), {"id": "poison", "prompt": poison}, unlucky])
     quick_job.run("--workers", "2", "--stall-timeout", "2", status=3)
@@ -112,8 +116,9 @@ def test_a_request_that_keeps_killing_workers_is_isolated(quick_job, tmp_path, p
     ("fault", "num_good", "num_failing"),
     quick(4, [("die", 0, 1), ("die", 0, 30), ("die", 50, 30), ("nan", 0, 3), ("nan", 2, 200)]),
 )
-def test_when_nearly_everything_fails_the_rows_are_not_blamed(quick_job, fault, num_good, num_failing):
-    # Their token limits differ, since equal requests would be computed only once.
+def test_mass_failure_stops_the_job_and_blames_the_model_or_the_machine(quick_job, fault, num_good, num_failing):
+    # Give each failing request its own token limit, since equal requests would be computed only once. Requests are
+    # sorted by system prompt, so the "late" ones come after the good ones, which have none.
     failing = [
         {"id": f"f{number}", "prompt": fault, "system": "late", "max_tokens": number + 1}
         for number in range(num_failing)
@@ -151,7 +156,7 @@ def test_weights_that_change_before_a_worker_loads_them_stop_the_job(quick_job, 
     wait_until_loading(process)  # The weights have been hashed by then.
     (quick_job.model / "model.safetensors").write_text("other")
     gate.touch()
-    assert "changed during the run" in finish(process, status=1).log
+    assert "changed during the run" in wait_for_exit(process, status=1).log
     assert not quick_job.plain_rows()
 
 
@@ -200,16 +205,16 @@ def test_a_damaged_part_is_set_aside_and_only_its_rows_are_redone(quick_job, dam
     quick_job.assert_complete(30)
 
 
-def test_two_runs_of_one_shard_are_told_and_leave_each_row_once(quick_job, tmp_path):
+def test_two_concurrent_runs_of_one_shard_warn_and_leave_each_row_once(quick_job, tmp_path):
     gate = tmp_path / "gate"
-    quick_job.write([*prompts(40), held_until(gate)])
+    quick_job.write([*prompts(40), record_blocked_until(gate)])
     processes = [quick_job.start(is_warm=True), quick_job.start(is_warm=True)]
     wait_until(lambda: len(list(quick_job.output.glob("_batchrun/runs/*"))) == 2)
-    wait_until(lambda: len(quick_job.plain_rows()) > 41)
+    wait_until(lambda: len(quick_job.plain_rows()) > 41)  # There are 41 requests, so some are now stored twice.
     assert quick_job.status()["running"] == 2
 
     gate.touch()
-    logs = "".join(finish(process, status=0).log for process in processes)
+    logs = "".join(wait_for_exit(process, status=0).log for process in processes)
     assert "running the same rows" in logs
     assert "stored twice" in logs
     quick_job.assert_complete(41)
@@ -217,13 +222,13 @@ def test_two_runs_of_one_shard_are_told_and_leave_each_row_once(quick_job, tmp_p
 
 def test_a_manifest_that_changes_during_the_run_leaves_the_job_unfinished(quick_job, tmp_path):
     gate = tmp_path / "gate"
-    records = [*prompts(40), held_until(gate)]
+    records = [*prompts(40), record_blocked_until(gate)]
     quick_job.write(records)
     process = quick_job.start(is_warm=True)
     wait_until(quick_job.plain_rows)
     quick_job.write([*records, {"id": "new", "prompt": "p"}])
     gate.touch()
-    assert "changed during the run" in finish(process, status=1).log
+    assert "changed during the run" in wait_for_exit(process, status=1).log
     assert not quick_job.succeeded
 
     assert quick_job.run()["computed"] == 1
@@ -234,7 +239,7 @@ def test_the_date_in_a_template_is_pinned(job, tmp_path):
     job.model = shutil.copytree(job.model, tmp_path / "model")
     (job.model / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}")
     job.write([{"id": number, "prompt": "the same", "max_tokens": 8} for number in range(2)])
-    # These time zones are 26 hours apart, so never on the same day.
+    # These time zones are 26 hours apart, so their dates always differ.
     earlier_day = {"TZ": "WEST+12"}
     later_day = {"TZ": "EAST-14"}
     job.run("--limit", "1", env=earlier_day)
@@ -243,6 +248,7 @@ def test_the_date_in_a_template_is_pinned(job, tmp_path):
     assert first["token_ids"] == second["token_ids"]
     assert first["fingerprint"] == second["fingerprint"]
 
+    # The identity file describes the model that wrote the rows, and records the date that the first run used.
     identity = json.loads((job.output / "_batchrun" / "identities" / f"{first['fingerprint']}.json").read_text())
     pinned_date = date.fromisoformat(identity["meaning"]["date"])
     rendered = run_command("render", *job.arguments(), env=later_day).stdout

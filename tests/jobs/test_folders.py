@@ -1,4 +1,4 @@
-"""Results can be moved with their table, and are as private as it is."""
+"""Tests that an output folder can be moved along with its input table, and is no more readable than that table."""
 
 import json
 import shutil
@@ -10,13 +10,14 @@ from tests.support.command import STAND_IN, run_command
 
 
 def exported_row(folder):
+    """Export the folder's single result. `--wide` joins it to its row of the input table, which must be found."""
     printed = run_command("export", "--output", folder / "results", "--wide", command=STAND_IN).stdout
     return json.loads(printed)
 
 
 @pytest.mark.parametrize("manifest", ["table.csv", pytest.param("t*.csv", marks=pytest.mark.slow)])
 def test_a_folder_can_be_moved_or_copied_with_its_table_and_task(quick_job, tmp_path, manifest):
-    project = tmp_path / "project [1]"  # The brackets must not be taken for a pattern.
+    project = tmp_path / "project [1]"  # The brackets must not be treated as a glob pattern.
     project.mkdir()
     (project / "table.csv").write_text("text,note\nhello,first\n")
     (project / "task.yaml").write_text("prompt: '{{ text }}'\n")
@@ -49,10 +50,10 @@ def test_results_are_no_more_readable_than_their_manifest(quick_job, manifest_mo
     for path in (quick_job.output, *files):
         mode = path.stat().st_mode
         assert not mode & denied_bits
-        assert mode & stat.S_IRGRP == manifest_mode & stat.S_IRGRP
+        assert mode & stat.S_IRGRP == manifest_mode & stat.S_IRGRP  # The group can read both or neither.
 
 
-def test_metrics_need_a_manifest_that_was_edited_but_not_one_that_has_gone(quick_job):
+def test_evaluate_refuses_an_invalid_manifest_but_uses_stored_labels_if_it_is_deleted(quick_job):
     record = {"id": 1, "question": "q", "choices": ["a", "b"], "answer": "a"}
     quick_job.write([record])
     quick_job.run()

@@ -1,4 +1,7 @@
-"""A large manifest's index is kept in the output, so that each shard parses only its own records."""
+"""Tests caching ("keeping") a large manifest's index in the output, so that each shard parses only its own records.
+
+The index has one entry for each request, which says where its record is in the manifest.
+"""
 
 import shutil
 
@@ -10,7 +13,8 @@ from batchrun.jobs.resume import indexing
 from batchrun.manifests.parser import RecordParser
 from tests.support.command import prompts
 
-DOCUMENT_LINE = 201  # The one record that names a file, and so must be parsed by every shard.
+# This line holds the only record that names a file. The file may have changed, so it is parsed despite the cache.
+DOCUMENT_LINE = 201
 
 
 def new_indexer(job, **defaults):
@@ -19,8 +23,9 @@ def new_indexer(job, **defaults):
 
 @pytest.fixture
 def indexed_job(quick_job, monkeypatch):
-    """A job whose index has been kept, as if its manifest were large."""
+    """Return a job whose index has been cached, as if its manifest were large."""
     monkeypatch.setattr(indexing, "KEPT_FROM_BYTES", 0)
+    # The indexer waits one clock tick before it trusts a new file's timestamp. Shorten that wait.
     monkeypatch.setattr("batchrun.core.stamps.CLOCK_TICK_SECONDS", 0.05)
     monkeypatch.setattr(indexing, "CLOCK_TICK_SECONDS", 0.05)
     quick_job.manifest.with_name("d.txt").write_text("old")
@@ -35,7 +40,7 @@ def indexed_job(quick_job, monkeypatch):
 
 @pytest.fixture
 def parsed_lines(indexed_job, monkeypatch):
-    """The numbers of the lines that are parsed after the index has been kept."""
+    """Record the number of each line that is parsed after the index has been cached."""
     line_numbers = []
     parse = RecordParser.parse
 
@@ -56,7 +61,7 @@ def test_a_shard_parses_only_the_records_that_it_asks_for(indexed_job, parsed_li
     assert parsed_lines == [DOCUMENT_LINE]
 
     parsed_lines.clear()
-    requested_lines = [int(request.id) + 1 for _, request in indexes[0].requests([0, 1, 2])]
+    requested_lines = [int(request.id) + 1 for _, request in indexes[0].requests([0, 1, 2])]  # Id 0 is on line 1.
     assert parsed_lines == requested_lines
 
 

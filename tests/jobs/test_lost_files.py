@@ -1,6 +1,8 @@
-"""Files that go missing from an output, and files that a killed command leaves.
+"""Tests recovery from files that go missing from an output folder, and from files that a killed command leaves.
 
-An output holds "parts", which are Arrow files of rows, and its "state", which is the folder _batchrun.
+An output holds "parts", which are Arrow files of rows, and its "state", which is the folder _batchrun. An "identity"
+describes the model that wrote a row, and the row's fingerprint is its hash. If the state is lost, a run "adopts" the
+existing rows: it rebuilds the state from them instead of computing them again.
 """
 
 import json
@@ -33,9 +35,10 @@ def delete_state(job):
 
 
 @pytest.mark.slow
-def test_a_short_soak_meets_every_kind_of_fault():
+def test_a_short_soak_test_injects_every_kind_of_fault():
     command = [sys.executable, "-m", "tests.support.soak", "--faults=120", "--processes=1"]
     soak = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=200)
+    # The output has the form "N jobs survived M faults: {JSON counts}".
     fault_counts = json.loads(soak.stdout.partition(":")[2])
     expected = {"kill", "full disk", "failed rename", "stale listing", "edit", "rival run", "compaction"}
     assert expected <= fault_counts.keys()
@@ -46,7 +49,8 @@ def test_a_short_soak_meets_every_kind_of_fault():
     ("num_records_kept", "readers"),
     [
         (30, ["export", "export --wide", "evaluate", "report", "calibrate", "compact", "export"]),
-        (10, ["calibrate", "compact", "export"]),  # Rows that have left the manifest hide nothing.
+        # The 26 remaining rows outnumber the manifest's 10 records, but that must not hide the loss.
+        (10, ["calibrate", "compact", "export"]),
     ],
 )
 def test_every_reader_notices_a_deleted_part(quick_job, num_records_kept, readers):
@@ -96,6 +100,7 @@ def test_rows_are_adopted_when_the_state_has_been_deleted(quick_job):
 def test_a_run_outlives_the_deletion_of_its_state(quick_job, tmp_path):
     job = quick_job
     gate = tmp_path / "gate"
+    # The test worker does not answer the last prompt until the file `gate` exists, which keeps the job running.
     job.write([*prompts(8), {"id": "last", "prompt": f"~wait {gate}"}])
     process = job.start(is_warm=True)
     wait_until(job.plain_rows)
@@ -113,7 +118,8 @@ def test_parts_without_identities_are_adopted_by_their_fingerprints(quick_job):
     job = quick_job
     job.write(prompts(5))
     job.run()
-    for part in job.output.glob("*.arrow"):  # Writing a part's table alone drops the identities that it carried.
+    # Each part embeds a copy of its identities. Rewrite it with only its table, to drop that copy.
+    for part in job.output.glob("*.arrow"):
         table = pa.ipc.open_file(part.read_bytes()).read_all()
         with pa.ipc.new_file(part, table.schema) as file:
             file.write_table(table)
@@ -132,7 +138,8 @@ def test_the_next_export_clears_what_a_killed_one_left(quick_job, tmp_path):
     subprocess.run([sys.executable, "-c", DIE_WHILE_WRITING, folder / "other.csv"], check=False)
     assert len(list(folder.iterdir())) == 1
 
-    # The name is made for another folder, since making it here would already clear the killed process's file.
+    # Create a temporary file of a process that is still running (this one). `temporary_beside` also cleans up the
+    # folder that it is given, so get the name from another folder, leaving the clean-up here to the export.
     live_temporary = folder / temporary_beside(tmp_path / "all.csv").name
     live_temporary.touch()
     users_file = folder / ".mine.tmp"

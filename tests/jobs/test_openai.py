@@ -1,4 +1,4 @@
-"""An OpenAI Batch file runs unchanged, and its results are exported in OpenAI's own form."""
+"""Tests that an OpenAI Batch file runs unchanged, and that its results can be exported in OpenAI's format."""
 
 import json
 from types import SimpleNamespace
@@ -16,7 +16,7 @@ def exported_lines(job, *flags):
 
 @pytest.fixture(scope="module")
 def batch(tmp_path_factory, tiny_model):
-    """A finished job with a chat, a completion and a line that fails."""
+    """Run a job with a chat, a completion, and a line that fails because streaming is unsupported."""
     job = JobFolder(tmp_path_factory.mktemp("batch"), tiny_model)
     job.write(
         [
@@ -29,7 +29,7 @@ def batch(tmp_path_factory, tiny_model):
     return SimpleNamespace(job=job, rows=job.rows(), lines=exported_lines(job))
 
 
-def test_the_model_in_the_bodies_is_warned_of_once(batch):
+def test_the_ignored_model_field_gives_one_warning(batch):
     assert batch.job.log.count("does not choose the model") == 1
 
 
@@ -54,6 +54,7 @@ def test_usage_counts_the_prompt_once_for_two_samples(batch):
     chat, _, _ = batch.lines
     usage = chat["response"]["body"]["usage"]
     assert usage["completion_tokens"] == 6
+    # batchrun's own row counts the prompt once for each sample.
     assert usage["prompt_tokens"] * 2 == batch.rows["z", None]["prompt_tokens"]
 
 
@@ -74,7 +75,7 @@ def test_a_failed_line_is_exported_with_its_error_and_no_body(batch):
 
 @pytest.fixture(scope="module")
 def responses(tmp_path_factory, tiny_model):
-    """A finished job with a line for /v1/responses, and one that fails."""
+    """Run a job with a line for /v1/responses, and a line that fails because streaming is unsupported."""
     job = JobFolder(tmp_path_factory.mktemp("responses"), tiny_model)
     good_line = batch_line("a", RESPONSES, input="the", instructions="by", max_output_tokens=2)
     job.write([good_line, batch_line("b", stream=True)])
@@ -83,7 +84,7 @@ def responses(tmp_path_factory, tiny_model):
     return SimpleNamespace(rows=job.rows(), body=good["response"]["body"], error=bad["error"])
 
 
-def test_a_response_is_where_openais_readers_look(responses):
+def test_a_response_has_the_layout_that_openai_clients_expect(responses):
     assert responses.body["object"] == "response"
     assert responses.body["status"] == "incomplete"
     assert responses.body["usage"]["output_tokens"] == 2
@@ -95,6 +96,6 @@ def test_a_response_has_the_usage_fields_that_the_official_client_requires(respo
     assert details.keys() == {"cached_tokens", "cache_write_tokens"}
 
 
-def test_an_error_is_where_openais_readers_look(responses):
+def test_an_error_has_the_layout_that_openai_clients_expect(responses):
     assert responses.error["code"] == "unsupported"
     assert responses.error["message"] == responses.rows["b", None]["error"]

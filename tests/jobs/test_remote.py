@@ -1,4 +1,8 @@
-"""Manifests, exports and models at URLs. A server on loopback plays each store."""
+"""Tests manifests, exports and models at URLs.
+
+`stores(files)` starts a local mock of S3, Google Cloud Storage and the Hugging Face hub that serves the dict `files`,
+and yields the environment variables that point clients at it. Exit status 2 means that the run was refused.
+"""
 
 import json
 
@@ -12,7 +16,7 @@ from tests.support.stores import COMMIT, FORBIDDEN, stores
 
 
 @pytest.mark.parametrize("root", quick(1, ["s3://bucket", "gs://bucket", "hf://datasets/team/data"]))
-def test_a_remote_file_folder_and_pattern_add_up_to_one_output(root, quick_job, tmp_path):
+def test_a_remote_file_folder_and_glob_resume_the_same_output(root, quick_job, tmp_path):
     files = {"in/a.csv": b"id,prompt\n1,p\n", "in/b.csv": b"id,prompt\n2,q\n"}
     with stores(files) as env:
         env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
@@ -30,8 +34,8 @@ def test_a_remote_file_folder_and_pattern_add_up_to_one_output(root, quick_job, 
         assert num_computed("in/*.csv", "--output", "a.results") == 1
         assert f"cannot read {root}/in/c.csv" in run("in/c.csv", status=2).stderr
 
-        takes_uploads = not root.startswith("hf")
-        if takes_uploads:
+        supports_uploads = not root.startswith("hf")
+        if supports_uploads:
             run_command("export", "--output", "a.results", "--wide", "--to", f"{root}/out.jsonl", cwd=tmp_path, env=env)
             assert [json.loads(line)["id"] for line in files["out.jsonl"].splitlines()] == ["1", "2", "3"]
 
@@ -48,11 +52,13 @@ def test_only_a_compute_node_without_a_network_uses_an_earlier_copy(root, tiny_m
 
     with stores(files) as env:
         env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+        # `submit` downloads a copy of the manifest, for compute nodes that have no network.
         run_command("submit", *paths, "--model", tiny_model, "--shards", 1, "--dry-run", env=env)
-        files[FORBIDDEN] = b""  # A store that denies access has been reached, so the copy must not be used.
+        # Make the mock deny every request. The network still works, so the run must not fall back on the copy.
+        files[FORBIDDEN] = b""
         assert "cannot read" in log_of_run(env | in_slurm_job, status=2)
 
-    env["HF_HUB_OFFLINE"] = "1"  # The server has gone too, but this client would keep trying.
+    env["HF_HUB_OFFLINE"] = "1"  # The mock has now stopped. Without this, the hub client would keep retrying.
     assert "cannot read" in log_of_run(env, status=2)
     assert "the copy that `batchrun submit` made" in log_of_run(env | in_slurm_job, status=0)
 
@@ -82,6 +88,7 @@ def test_a_remote_output_is_refused_with_the_remedy(quick_job, tmp_path):
 def test_a_model_comes_from_the_commit_that_a_mirror_serves(quick_job, tmp_path):
     model_files = {path.name: path.read_bytes() for path in quick_job.model.iterdir()}
     hub_cache = tmp_path / "cache"
+    # For this repository, the mock's API names a commit whose files it lacks, as a mirror that lags behind can do.
     quick_job.model = "team/mirrored"
     quick_job.write([{"id": 1, "prompt": "p"}])
     with stores(model_files) as env:

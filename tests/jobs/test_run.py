@@ -1,4 +1,8 @@
-"""Whole jobs, through the real command."""
+"""Tests whole jobs by running the real command.
+
+`job.rows()` maps (id, question id) to the latest version of each row, while `job.plain_rows()` lists every stored row,
+including any duplicates. Exit status 2 means that the run was refused, and 3 that it completed with error rows.
+"""
 
 import hashlib
 import json
@@ -23,7 +27,8 @@ GREEDY_RECORD = {"id": "p", "prompt": "the river", "max_tokens": 6, "label": "x"
 SAMPLED_RECORD = {"id": "s", "prompt": "the light", "max_tokens": 6, "temperature": 1.0}
 DOCUMENT_TOKENS = 80
 DOCUMENT_RECORD = {"id": "d", "document": prose(1, DOCUMENT_TOKENS), "questions": [DECISION, OPEN_QUESTION]}
-RECORDS = [GREEDY_RECORD, SAMPLED_RECORD, DOCUMENT_RECORD]  # They make four requests.
+# The document has two questions, so these three records make four requests.
+RECORDS = [GREEDY_RECORD, SAMPLED_RECORD, DOCUMENT_RECORD]
 
 
 def answers(job):
@@ -38,7 +43,7 @@ class FinishedRun(NamedTuple):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, tiny_model):
-    """One run of RECORDS, for tests that only read it."""
+    """Run RECORDS once, for the tests that only read the results."""
     job = JobFolder(tmp_path_factory.mktemp("finished"), tiny_model)
     job.write(RECORDS)
     summary = job.run("--precision", "fp32")
@@ -80,6 +85,7 @@ def test_the_summary_counts_tokens_and_a_shared_document_is_computed_once(finish
 
 
 def test_the_fingerprint_is_the_hash_of_an_identity_that_holds_no_path(finished):
+    # The identity is a JSON file that describes the model. It has no path, so that the model can be moved.
     job = finished.job
     identity = (job.output / "_batchrun" / "identities" / f"{finished.summary['fingerprint']}.json").read_bytes()
     assert {row["fingerprint"] for row in job.rows().values()} == {hashlib.sha256(identity).hexdigest()}
@@ -96,6 +102,7 @@ def test_no_library_writes_to_the_log(finished):
 
 
 def test_the_log_warns_of_a_model_that_ignores_the_choices(finished):
+    # The model has random weights, so it puts little probability on the option letters A and B.
     assert "fell on the letters" in finished.job.log
 
 
@@ -117,7 +124,7 @@ def has_ended(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
-def test_a_killed_run_resumes_to_each_row_once(job):
+def test_a_killed_run_resumes_and_stores_each_row_once(job):
     num_rows = 250
     job.write(
         {"id": number, "prompt": prose(number, 5), "max_tokens": 40, "temperature": 1.0} for number in range(num_rows)
@@ -129,16 +136,16 @@ def test_a_killed_run_resumes_to_each_row_once(job):
     process.send_signal(signal.SIGKILL)
     process.communicate()
     wait_until(lambda: all(has_ended(worker) for worker in workers), seconds=10)
-    survivors = job.rows()
-    assert 0 < len(survivors) < num_rows
+    saved_rows = job.rows()
+    assert 0 < len(saved_rows) < num_rows
     assert not job.succeeded
 
     summary = job.run()
-    assert summary["skipped"] == len(survivors)
-    assert summary["computed"] == num_rows - len(survivors)
+    assert summary["skipped"] == len(saved_rows)
+    assert summary["computed"] == num_rows - len(saved_rows)
     assert sorted(int(row["id"]) for row in job.plain_rows()) == list(range(num_rows))
     assert job.succeeded
-    assert survivors.items() <= job.rows().items()
+    assert saved_rows.items() <= job.rows().items()
 
     resumed_answers = answers(job)
     shutil.rmtree(job.output)
@@ -148,7 +155,7 @@ def test_a_killed_run_resumes_to_each_row_once(job):
 
 @pytest.fixture
 def done_job(job, finished):
-    """A job whose output is a copy of the finished run's, for tests that go on from there."""
+    """Return a job with its own copy of the finished run's output, for the tests that modify it."""
     job.write(RECORDS)
     shutil.copytree(finished.job.output, job.output)
     return job
@@ -189,7 +196,7 @@ def test_a_model_that_has_moved_is_the_same_model(done_job, tmp_path):
     assert done_job.run()["computed"] == 0
 
 
-def test_other_weights_behind_the_same_path_are_refused(done_job, tmp_path):
+def test_different_weights_at_the_same_path_are_refused(done_job, tmp_path):
     job = done_job
     job.model = shutil.copytree(job.model, tmp_path / "model")
     job.run()
@@ -222,7 +229,7 @@ def test_a_job_moves_to_a_processor_without_bf16_and_keeps_its_precision(job):
     assert job.succeeded
 
 
-def test_bad_rows_become_error_rows_and_go_once_fixed(job):
+def test_bad_rows_become_error_rows_that_disappear_once_fixed(job):
     too_long = {"id": "long", "document": prose(0, 1500), "questions": [DECISION, OPEN_QUESTION]}
     job.write([GREEDY_RECORD, '{"id": "torn', too_long])
     assert job.run(status=3)["errors"] == 3
@@ -247,6 +254,7 @@ def test_an_error_row_with_an_outdated_message_counts_as_done_until_a_run_rewrit
     job.write([{"id": "good", "prompt": "p"}, {"id": "bad", "prompt": "p", "max_tokens": -1}])
     job.run("--allow-errors")
 
+    # The record is still invalid, but for a different reason.
     job.write([{"id": "good", "prompt": "p"}, {"id": "bad", "prompt": "p", "temperature": -1}])
     status = job.status("--manifest", job.manifest)
     assert (status["done"], status["failed"], status["stale"]) == (1, 1, 0)
@@ -268,16 +276,16 @@ def test_retry_errors_redoes_only_error_rows(job):
 @pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_rate_and_time_left(job):
     job.write(RECORDS)
-    screen, terminal = pty.openpty()
+    screen, terminal = pty.openpty()  # Whatever is written to `terminal` can be read from `screen`.
     subprocess.run(["stty", "cols", "120", "rows", "24"], stdin=terminal, check=True)
     subprocess.run([*COMMAND, *job.arguments()], stderr=terminal, check=True)
     text = os.read(screen, 1 << 16).decode()
     assert "4/4 [" in text
-    assert "<00:00" in text
+    assert "<00:00" in text  # tqdm shows the time as "elapsed<remaining".
     assert " requests" in text
 
 
-def test_the_example_is_answered_rightly_and_without_a_warning(job, smol):
+def test_the_example_is_answered_correctly_and_without_a_warning(job, smol):
     job.model = smol
     shutil.copyfile(Path(__file__).parents[2] / "examples/jobs.jsonl", job.manifest)
     job.run()

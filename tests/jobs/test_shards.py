@@ -1,4 +1,4 @@
-"""How the shards of one job share out its requests, and agree on one model."""
+"""Tests how the shards of one job divide its requests between them, and agree on one model."""
 
 from batchrun.core.shards import as_ranges
 from tests.support.command import prompts, wait_until_loading
@@ -12,12 +12,14 @@ def test_shards_share_out_whole_documents_and_the_last_marks_success(quick_job):
         computed.append(quick_job.run("--shard", f"{index}/3")["computed"])
         document_ids = {row["id"] for row in quick_job.rows().values()}
         assert sum(computed) == 3 * len(document_ids)
-    assert computed == [102, 81, 117]  # Stored parts are named by shard, so the hash must never change.
+    # Result files are named after their shard, so the hash that assigns rows to shards must never change.
+    assert computed == [102, 81, 117]
     quick_job.assert_complete(300)
 
 
 def test_the_number_of_shards_can_change_without_recomputing(quick_job):
     quick_job.write(prompts(200))
+    # Shards are ranges of one hash, so 0/2, 2/4 and 3/4 cover the whole job, and 1/3 and 4/7 overlap them.
     computed = [quick_job.run("--shard", shard)["computed"] for shard in ("1/3", "0/2", "4/7", "2/4", "3/4")]
     assert sum(computed) == 200
     quick_job.assert_complete(200)
@@ -30,7 +32,7 @@ def test_there_may_be_more_shards_than_rows(quick_job):
     quick_job.assert_complete(1)
 
 
-def test_shard_by_groups_flat_rows_and_follows_an_edit(quick_job):
+def test_shard_by_keeps_a_group_in_one_shard_even_after_an_edit(quick_job):
     records = [record | {"Team": record["id"] % 10} for record in prompts(100)]  # Ten teams of ten.
     quick_job.write(records)
     num_computed = quick_job.run("--shard", "0/2", "--shard-by", "team")["computed"]
@@ -53,12 +55,13 @@ def test_a_new_shard_with_other_weights_is_refused(quick_job):
     assert "differ from this run in: weights" in quick_job.log
 
 
-def test_shards_that_start_together_on_unlike_processors_agree_on_a_precision(quick_job, tmp_path):
+def test_shards_that_start_together_on_different_processors_agree_on_a_precision(quick_job, tmp_path):
     gate = tmp_path / "gate"
     quick_job.write(prompts(20))
-    slow_environment = {"NATIVE_PRECISION": "bf16", "LOAD_GATE": str(gate)}  # It loads until the gate exists.
+    # These variables make the test worker prefer bf16, and block while loading until the file `gate` exists.
+    slow_environment = {"NATIVE_PRECISION": "bf16", "LOAD_GATE": str(gate)}
     slow_shard = quick_job.start("--shard", "0/2", env=slow_environment, is_warm=True)
-    wait_until_loading(slow_shard)  # It has found the output empty by then.
+    wait_until_loading(slow_shard)  # By now it has seen an empty output, so it has not adopted any precision.
     quick_job.run("--shard", "1/2", env={"NATIVE_PRECISION": "fp32"})
     gate.touch()
 

@@ -1,4 +1,4 @@
-"""Jobs under a real SLURM, and the script that `submit` writes for it."""
+"""Tests jobs on a real, private one-node SLURM cluster, and the script that `batchrun submit` writes."""
 
 import json
 import os
@@ -15,7 +15,8 @@ from tests.support.command import prompts, run_command, wait_until
 from tests.support.models import SMOL, prose
 from tests.support.slurm import private_slurm, why_unavailable
 
-# Job 7 is on the cluster "far". At home, another job has that id too.
+# This script prints "JOB_ID TASK_ID" lines. Our job 7 is on the remote cluster "far", and our job 8 is on the local
+# cluster "home", where an unrelated job also has the id 7.
 FAKE_SQUEUE = """
 case "$*" in
     *--all*--clusters=far*) echo "CLUSTER: far"; echo 7 1;;
@@ -36,10 +37,10 @@ def slurm():
 
 @pytest.fixture
 def dead_endpoint():
-    """The URL of a port on loopback that the test holds, and that refuses every connection."""
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+    """Yield the URL of a loopback port that is bound but not listening, so that it refuses every connection."""
+    with socket.socket() as bound_socket:
+        bound_socket.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{bound_socket.getsockname()[1]}"
 
 
 def shell_command(job):
@@ -47,7 +48,7 @@ def shell_command(job):
 
 
 def sbatch(slurm, job, *options, launcher=""):
-    """Run the job as a user's own sbatch command would, to its end. `launcher` is put before the command."""
+    """Submit the job with plain sbatch, and wait for it to end. `launcher` is shell text to put before the command."""
     log = job.manifest.with_name("slurm.log")
     command = launcher + shell_command(job)
     job_id = slurm("sbatch", "--parsable", f"--output={log}", "--open-mode=append", *options, "--wrap", command)
@@ -74,9 +75,10 @@ def slow_records():
     return [{"id": number, "prompt": prose(number, 5), "max_tokens": 60} for number in range(3000)]
 
 
-def test_subsets_of_an_array_finish_what_it_left(slurm, quick_job):
+def test_resubmitting_subsets_of_an_array_finishes_the_job(slurm, quick_job):
     job = quick_job
     job.write(prompts(120))
+    # Tasks 2, 3 and 5 exit before they start batchrun.
     sbatch(slurm, job, "--array=0-5", launcher="case $SLURM_ARRAY_TASK_ID in 2|3|5) exit;; esac; ")
     assert job.status()["unfinished_array"] == "2-3,5"
 
@@ -86,13 +88,13 @@ def test_subsets_of_an_array_finish_what_it_left(slurm, quick_job):
 
     sbatch(slurm, job, "--array=2-3")
     job.assert_complete(120)
-    assert "twice" not in job.log
+    assert "twice" not in job.log  # No row was reported as "stored twice".
 
 
 def test_a_first_array_with_gaps_does_nothing(slurm, quick_job):
     quick_job.write(prompts(5))
     sbatch(slurm, quick_job, "--array=1,3")
-    assert quick_job.log.count("cannot be known") == 2
+    assert quick_job.log.count("cannot be known") == 2  # Both tasks report that they cannot work out their shard.
     assert not quick_job.output.exists()
 
 
@@ -143,22 +145,23 @@ def test_submit_sends_only_unfinished_shards_and_needs_no_network(slurm, job, tm
 @pytest.mark.slow
 def test_a_job_requeues_itself_at_the_warning_a_bounded_number_of_times(slurm, job):
     job.write(slow_records())
-    # SLURM itself sends the first warning: the limit is nearer than the script's margin from the start.
+    # The script asks for a warning signal 60 seconds before the time limit. The limit is one minute, so SLURM sends
+    # the first warning soon after the start.
     job_id = submit(slurm, job, "--execution=full", "--shards=1", "--max-requeues=1", "--time=1")["job_id"]
     wait_until(lambda: "requeueing" in logs_of(job))
     slurm("scontrol", "update", f"JobId={job_id}", "TimeLimit=30")
     saved_at_requeue = len(job.plain_rows())
     wait_until(lambda: len(job.plain_rows()) > saved_at_requeue, seconds=200)
 
-    slurm("scancel", "--batch", "--signal=USR1", job_id)  # The second warning.
+    slurm("scancel", "--batch", "--signal=USR1", job_id)  # Send the second warning by hand.
     slurm.wait_for(job_id)
     assert "giving up after 1 requeue" in logs_of(job)
     assert "stopped by SIGTERM" in logs_of(job)
     assert not job.succeeded
 
-    saved_in_all = len(job.plain_rows())
+    total_saved = len(job.plain_rows())
     slurm.wait_for(submit(slurm, job)["job_id"])
-    assert f"{saved_in_all:,} already done" in logs_of(job)
+    assert f"{total_saved:,} already done" in logs_of(job)
     job.assert_complete(3000)
 
 
@@ -196,7 +199,7 @@ def test_submit_refuses_missing_and_unusable_options(job, flags, message):
 
 
 @pytest.mark.slow
-def test_waiting_tasks_are_seen_whatever_would_narrow_the_listing(slurm, job):
+def test_queued_tasks_are_found_despite_hidden_partitions_and_squeue_filters(slurm, job):
     job.write(prompts(8))
     slurm("scontrol", "create", "PartitionName=unseen", "Nodes=ALL", "Hidden=YES")
     job_id = submit(slurm, job, "--shards=2", "--", "--hold", "--partition=unseen")["job_id"]
@@ -207,7 +210,7 @@ def test_waiting_tasks_are_seen_whatever_would_narrow_the_listing(slurm, job):
     assert "submitted" not in log
 
 
-def test_the_cluster_that_took_a_job_is_the_one_asked(tmp_path, monkeypatch):
+def test_each_job_is_looked_up_on_the_cluster_that_it_was_submitted_to(tmp_path, monkeypatch):
     for name, script in {"scontrol": "echo 'ClusterName = home'", "squeue": FAKE_SQUEUE}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
@@ -225,12 +228,15 @@ def test_a_step_started_from_an_interactive_shell_splits_the_job(slurm, quick_jo
     quick_job.write(prompts(40))
     command = shell_command(quick_job)
     unsplit_output = Path(f"{quick_job.output}-alone")
+    # Simulate a user typing two commands into the shell of `srun --pty`. The first must run the whole job by itself,
+    # and the second must split it into four shards. Only task 0 has the terminal, so the other task does nothing.
     typed_commands = f"{command} --output={unsplit_output}; srun --overlap --overcommit -n4 {command}"
     in_first_task = f"[ $SLURM_PROCID != 0 ] || ({typed_commands})"
     interactive_shell = shlex.join(["srun", "--pty", "--overcommit", "-n2", "sh", "-c", in_first_task])
     slurm("script", "-qec", interactive_shell, "/dev/null")  # `script` supplies a terminal.
 
     quick_job.assert_complete(40)
+    # The fourth dash-separated field of a result file's name is its shard.
     shard_tags = sorted(part.name.split("-")[3] for part in quick_job.output.glob("*.arrow"))
     assert shard_tags == ["0of4", "1of4", "2of4", "3of4"]
     assert all("-0of1-" in part.name for part in unsplit_output.glob("*.arrow"))

@@ -1,4 +1,7 @@
-"""Which shard a task takes from SLURM's environment variables. No test needs a cluster."""
+"""Tests how a SLURM task works out its shard from environment variables. No test needs a cluster.
+
+A task is a member of a job array, or one of the processes that an `srun` command (a "step") starts.
+"""
 
 import os
 import subprocess
@@ -11,6 +14,7 @@ from batchrun.io.folder import OutputFolder
 from batchrun.jobs.slurm.tasks import shard_of_task
 from tests.support.command import prompts
 
+# The interactive shell of `srun --pty` has these variables. So does the first task of a step started from that shell.
 FIRST_TASK_UNDER_PTY = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}
 
 
@@ -32,9 +36,10 @@ def test_the_first_array_decides_the_shards_of_later_ones(tmp_path, task_ids):
     for position, task_id in enumerate(task_ids):
         assert shard_of_task(folder, array_variables(task_ids, task_id, task_ids.step)) == Shard(position, num_shards)
 
-    fourth = task_ids[3]
-    for subset in ([task_ids[1], fourth], [task_ids[2], fourth], [fourth]):
-        assert shard_of_task(folder, array_variables(subset, fourth)) == Shard(3, num_shards)
+    # The output folder now records the first array, so a task keeps its shard when only a subset is resubmitted.
+    fourth_id = task_ids[3]
+    for subset in ([task_ids[1], fourth_id], [task_ids[2], fourth_id], [fourth_id]):
+        assert shard_of_task(folder, array_variables(subset, fourth_id)) == Shard(3, num_shards)
     with pytest.raises(Refusal, match="not a part of it"):
         shard_of_task(folder, array_variables(range(20), 4))
 
@@ -48,9 +53,10 @@ def test_a_first_array_with_gaps_is_refused(tmp_path, task_ids):
 @pytest.mark.parametrize(
     ("environment", "expected"),
     [
-        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, WHOLE),
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, WHOLE),  # A batch script has these too, but runs only once.
         (FIRST_TASK_UNDER_PTY, Shard(0, 4)),
         ({"SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}, Shard(3, 4)),
+        # Three array tasks with two step tasks each make six shards. This process is the last of them.
         (array_variables(range(3), 2) | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}, Shard(5, 6)),
     ],
 )
@@ -61,9 +67,9 @@ def test_only_a_real_step_splits_by_task(tmp_path, environment, expected):
     assert shard == expected
 
 
-def test_a_shell_with_a_terminal_is_no_shard(quick_job):
+def test_a_command_in_an_interactive_shell_runs_the_whole_job(quick_job):
     quick_job.write(prompts(20))
-    # The shell takes its input as its terminal, and names itself as the step's task.
+    # Imitate `srun --pty`: --ctty makes stdin the shell's controlling terminal, and SLURM_TASK_PID is the shell's pid.
     shell = ["setsid", "--wait", "--ctty", "sh", "-c", 'SLURM_TASK_PID=$$ "$@"', "sh"]
     command = [*shell, *quick_job.command, *quick_job.arguments()]
     screen, terminal = os.openpty()

@@ -1,4 +1,4 @@
-"""Inputs that several test files share: lines of an OpenAI Batch file, small PDFs, and a gold file's hints."""
+"""Builds inputs that several test files share: lines of an OpenAI Batch file, small PDFs, and reader options."""
 
 from batchrun.manifests.record import Hints
 
@@ -9,7 +9,7 @@ MESSAGES = [{"role": "user", "content": "the"}]
 
 
 def batch_line(custom_id, url=CHAT, **options):
-    """Return a line whose body has these options. A chat gets MESSAGES unless they give others."""
+    """Return a Batch file line whose request body has `options`. A chat's messages default to MESSAGES."""
     body = {"model": "gpt-x"}
     if url == CHAT:
         body["messages"] = MESSAGES
@@ -17,7 +17,7 @@ def batch_line(custom_id, url=CHAT, **options):
 
 
 def gold_file_hints():
-    """Return the hints for a file that is not the manifest, and to which flags like --encoding do not apply."""
+    """Return reader options ("hints") for a file of gold answers, to which flags like --encoding do not apply."""
     return Hints(
         sought=["id"], as_json=(), names_classes=True, encoding=None, columns=[], table=None, warn=print, layouts={}
     )
@@ -25,13 +25,14 @@ def gold_file_hints():
 
 def save_pdf(path, *page_texts):
     """Save a PDF with one line of text on each page."""
-    # Objects count from 1: the catalogue, the list of pages, and then each page followed by its content.
-    page_numbers = [3 + 2 * index for index in range(len(page_texts))]
-    kids = " ".join(f"{number} 0 R" for number in page_numbers)
-    objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Count {len(page_texts)}/Kids[{kids}]>>"]
+    # PDF objects are numbered from 1: the catalogue, the list of pages, and then each page followed by its content.
+    # "N 0 R" is a reference to object N.
+    page_object_numbers = [3 + 2 * index for index in range(len(page_texts))]
+    page_refs = " ".join(f"{number} 0 R" for number in page_object_numbers)
+    objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Count {len(page_texts)}/Kids[{page_refs}]>>"]
     font = "/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
-    for number, text in zip(page_numbers, page_texts, strict=True):
-        drawing = f"BT /F 9 Tf 5 20 Td ({text}) Tj ET"
+    for number, text in zip(page_object_numbers, page_texts, strict=True):
+        drawing = f"BT /F 9 Tf 5 20 Td ({text}) Tj ET"  # Draw the text at (5, 20) in font F at 9 points.
         objects.append(f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 120 40]{font}/Contents {number + 1} 0 R>>")
         objects.append(f"<</Length {len(drawing)}>>stream\n{drawing}\nendstream")
     body = "".join(f"{number} 0 obj\n{content}\nendobj\n" for number, content in enumerate(objects, 1))

@@ -1,4 +1,4 @@
-"""Arrow files and streams give the requests that the same records give as JSON Lines."""
+"""Tests that Arrow files and streams give the same requests as the equivalent JSON Lines."""
 
 import datetime
 import json
@@ -39,7 +39,7 @@ def test_every_container_and_string_type_is_read(tmp_path, new_writer, compressi
     assert [request.id for request in requests] == [str(number) for number in range(600)]
     assert [request.query.prompt for request in requests] == prompts
 
-    # Two of these lie on either side of a batch's end.
+    # Rows 269 and 270 are on either side of the boundary between two record batches.
     chosen = index_of(path).requests([3, 269, 270, 599])
     assert [request.id for _, request in chosen] == ["3", "269", "270", "599"]
 
@@ -57,7 +57,7 @@ def test_arrow_and_jsonl_give_the_same_requests(tmp_path):
     assert without_origins(requests_of(arrow_path)) == without_origins(requests_of(jsonl_path))
 
 
-def test_columns_that_json_lacks_pass_through_as_text(tmp_path):
+def test_types_that_json_lacks_pass_through_as_text(tmp_path):
     columns = {"day": [datetime.date(2020, 1, 2)], "blob": [b"\xff"], "at": pa.array([1], pa.timestamp("ns"))}
     table = pa.table({"id": [1], "prompt": ["p"]} | columns)
     (request,) = requests_of(write_arrow(tmp_path / "m.arrow", table))
@@ -69,7 +69,7 @@ def test_a_string_that_is_not_utf8_fails_only_its_row(tmp_path):
     table = pa.table({"id": [1, 2, 3], "prompt": prompts})
     first, bad, last = requests_of(write_arrow(tmp_path / "m.arrow", table))
     assert first.query.prompt == "a"
-    assert bad.id == "!m.arrow:2"
+    assert bad.id == "!m.arrow:2"  # An unreadable row gets the id "!FILE:ROW".
     assert bad.query.field == "prompt"
     assert last.query.prompt == "c"
 

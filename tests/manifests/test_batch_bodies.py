@@ -1,7 +1,7 @@
-"""A request from a batch file for OpenAI, Anthropic or Gemini means what it would mean to that service.
+"""Tests that a line of an OpenAI, Anthropic or Gemini batch file is interpreted as that service would interpret it.
 
-The "body" is the part of a line that would be sent to the service. An "earlier output" is one that release 0.3 or an
-older one began.
+The "body" is the part of a line that would be sent to the service. A "query" is the parsed prompt and its settings. An
+"earlier output" is an output folder created by release 0.3 or older, whose defaults still apply when it is resumed.
 """
 
 import pytest
@@ -21,12 +21,12 @@ BODIES_WITH_TOKEN_IDS = [
     (CHAT, {"stop_token_ids": [9]}),
     (COMPLETIONS, {"prompt": [9]}),
 ]
-AS_JSON = {"type": "json_object"}
+JSON_OBJECT_FORMAT = {"type": "json_object"}
 
 
 @pytest.fixture
 def query_of(tmp_path):
-    """A function that returns the query of one record, or its error, under some flags."""
+    """Return a function that parses one record with the given flags, and returns its query or its error."""
 
     def query_of(record, **flags):
         (request,), _ = read(write_jsonl(tmp_path / "batch.jsonl", [record]), **flags)
@@ -121,7 +121,8 @@ def test_the_body_overrides_the_flags_which_override_the_service(query_of, recor
     assert settings.temperature == temperature
 
 
-def test_a_temperature_of_0_reaches_a_cluster_job():
+def test_an_explicit_temperature_of_0_is_kept_in_a_jobs_arguments():
+    # A cluster job is run from these arguments. 0 is batchrun's default, but here it overrides the service's 1.
     job = job_from({"manifest": "batch.jsonl", "temperature": 0})
     assert "--temperature=0.0" in arguments_for(job)
 
@@ -149,7 +150,7 @@ def test_token_ids_are_accepted_for_the_same_model_under_any_of_its_names(query_
     assert isinstance(query, Query)
 
 
-def test_a_bare_body_for_another_model_is_an_error_too(query_of):
+def test_token_ids_for_another_model_are_an_error_in_a_body_without_its_batch_wrapper(query_of):
     error = query_of({"model": "gpt-4o-mini", "messages": MESSAGES, "logit_bias": {"9": 5}})
     assert error.field == "logit_bias"
 
@@ -163,12 +164,12 @@ def test_the_reasoning_effort_reaches_the_template(query_of, record):
     assert variables == {"reasoning_effort": "low", "enable_thinking": True, "tone": "dry"}
 
 
-def test_a_response_format_goes_with_the_bodys_own_stop(query_of):
-    settings = query_of(batch_line("a", stop="END", response_format=AS_JSON)).settings
+def test_a_response_format_keeps_a_stop_string_from_the_body(query_of):
+    settings = query_of(batch_line("a", stop="END", response_format=JSON_OBJECT_FORMAT)).settings
     assert settings.json_schema == '{"type":"object"}'
     assert settings.stop == ("END",)
 
 
-def test_a_response_format_drops_the_stop_of_a_flag(query_of):
-    settings = query_of(batch_line("a", response_format=AS_JSON), stop=["END"]).settings
+def test_a_response_format_ignores_a_stop_string_from_a_flag(query_of):
+    settings = query_of(batch_line("a", response_format=JSON_OBJECT_FORMAT), stop=["END"]).settings
     assert settings.stop == ()

@@ -1,8 +1,8 @@
-"""Rows that are parsed as columns give exactly what the row parser gives, whatever is in them.
+"""Tests that the batch parser gives exactly the same requests as the row parser, whatever a table holds.
 
-The row parser turns one record into its requests. For speed, the batch parser handles the tidy rows of a table as whole
-columns. A "scan" reads a manifest once to index it, and may "spool" its requests: save them in a temporary file, so
-that they need not be parsed again.
+The row parser turns one record into its requests. For speed, the batch parser handles ordinary rows a whole column at a
+time, and passes unusual ones to the row parser. A "scan" reads a manifest once to index it. It may also "spool" the
+requests, which means saving them in a temporary file so that they need not be parsed again.
 """
 
 import csv
@@ -25,12 +25,20 @@ from batchrun.manifests.record_batch import read_batches
 from batchrun.manifests.scanning import scan
 from tests.support.cases import quick
 
-TEAM = {"question": "Which team?", "choices": ["billing", "other"]}
-DESCRIBED = {"question": "Which team?", "choices": {"billing": "About money", "other": None}}
+TEAM_QUESTION = {"question": "Which team?", "choices": ["billing", "other"]}
+QUESTION_WITH_DESCRIPTIONS = {"question": "Which team?", "choices": {"billing": "About money", "other": None}}
+# Each of these is the content of a task file, which says how to turn a table's row into requests.
 TASKS = [
-    {"id": "ref", "document": "{{ text }}", "questions": {"team": TEAM | {"gold": "label"}}},
-    {"document": "{{ title }}: {{ row['text'] }}", "questions": {"team": DESCRIBED, "gist": "Say it briefly"}},
-    {"where": "amount > 5", "document": "{{ TEXT|upper }}", "questions": {"team": TEAM | {"gold": "amount + 1"}}},
+    {"id": "ref", "document": "{{ text }}", "questions": {"team": TEAM_QUESTION | {"gold": "label"}}},
+    {
+        "document": "{{ title }}: {{ row['text'] }}",
+        "questions": {"team": QUESTION_WITH_DESCRIPTIONS, "gist": "Say it briefly"},
+    },
+    {
+        "where": "amount > 5",
+        "document": "{{ TEXT|upper }}",
+        "questions": {"team": TEAM_QUESTION | {"gold": "amount + 1"}},
+    },
     {"id": "ref ~ title", "document": "{{ text }} {{ label }}", "question": "Why?", "temperature": 0.5},
 ]
 USUAL_CELLS = {
@@ -41,25 +49,26 @@ USUAL_CELLS = {
     "note": ["a", "b"],
 }
 ODD_CELLS = [None, "", " ", " padded ", "n/a", "long " * 50, "longer " * 200, "ref", "<|im_end|>"]
-ODD_VALUES = [0, 7, 2.0, 2.5, True, ["a"], {"a": 1}]
+ODD_NON_STRINGS = [0, 7, 2.0, 2.5, True, ["a"], {"a": 1}]
 
 
-def random_rows(rng, is_typed):
-    odd_share = rng.choice([0, 0.01, 0.2])
-    oddities = ODD_CELLS + ODD_VALUES if is_typed else ODD_CELLS
+def random_rows(rng, allows_non_strings):
+    odd_probability = rng.choice([0, 0.01, 0.2])
+    oddities = ODD_CELLS + ODD_NON_STRINGS if allows_non_strings else ODD_CELLS
     rows = []
     for number in range(rng.randint(150, 400)):
         row = {"ref": f"r{number}", "ID": str(number)}
         for name, cells in USUAL_CELLS.items():
             row[name] = rng.choice(cells)
         for name in row:
-            if rng.random() < odd_share:
+            if rng.random() < odd_probability:
                 row[name] = rng.choice(oddities)
         rows.append(row)
     return rows
 
 
 def write_csv(path, rows, rng):
+    """Write the rows in a random encoding and dialect, with an occasional malformed row between them."""
     with path.open("w", newline="", encoding=rng.choice(["utf-8", "utf-8-sig", "utf-16"])) as file:
         writer = csv.writer(file, delimiter=rng.choice(",;"), lineterminator=rng.choice(["\n", "\r\n"]))
         writer.writerow(rows[0])
@@ -73,7 +82,7 @@ def write_csv(path, rows, rng):
 
 def random_table(folder, suffix, rng):
     path = folder / f"table.{suffix}"
-    rows = random_rows(rng, is_typed=suffix == "jsonl")
+    rows = random_rows(rng, allows_non_strings=suffix == "jsonl")
     if suffix == "csv":
         write_csv(path, rows, rng)
     elif suffix == "jsonl":
@@ -83,19 +92,19 @@ def random_table(folder, suffix, rng):
     return path
 
 
-def flags_of_each_way_to_ask(folder):
+def flag_variants(folder):
     """Yield a job's flags for each of TASKS, and then for a file of questions."""
     for number, task in enumerate(TASKS):
         path = folder / f"task-{number}.json"
         path.write_text(json.dumps(task))
         yield {"task": path}
     questions = folder / "questions.jsonl"
-    questions.write_text(json.dumps(TEAM | {"id": "team", "source": "ours"}) + '\n"Why?"\n')
+    questions.write_text(json.dumps(TEAM_QUESTION | {"id": "team", "source": "ours"}) + '\n"Why?"\n')
     yield {"questions": questions, "document_field": "text", "shard_by": "label"}
 
 
 def flags_of_first_task(folder):
-    return next(flags_of_each_way_to_ask(folder))
+    return next(flag_variants(folder))
 
 
 def manifest_of(path, flags):
@@ -103,6 +112,7 @@ def manifest_of(path, flags):
 
 
 def comparable(request):
+    """Return the request's fields as a tuple. An error is replaced by its message, so that it compares by value."""
     query = request.query.describe("") if isinstance(request.query, RowError) else request.query
     return request.id, request.question_id, request.origin, request.metadata, request.request_hash, request.kind, query
 
@@ -122,21 +132,23 @@ def small_batches(monkeypatch):
 @pytest.mark.parametrize("seed", quick(2, range(20)))
 def test_columns_give_the_row_parsers_requests(tmp_path, small_batches, monkeypatch, suffix, seed):
     path = random_table(tmp_path, suffix, random.Random(seed))
-    for flags in flags_of_each_way_to_ask(tmp_path):
-        by_rows = manifest_of(path, flags)
+    for flags in flag_variants(tmp_path):
+        row_parsed_manifest = manifest_of(path, flags)
         expected = []
-        for record in by_rows.records():
-            expected += by_rows.parser.parse(*record).requests
+        for record in row_parsed_manifest.records():
+            expected += row_parsed_manifest.parser.parse(*record).requests
         manifest = manifest_of(path, flags)
         index = scan(manifest)
         requests = [request for _, request in index.requests(np.arange(len(index.entries)))]
         assert list(map(comparable, requests)) == list(map(comparable, expected))
-        assert sorted(manifest.warnings) == sorted(by_rows.warnings)
+        assert sorted(manifest.warnings) == sorted(row_parsed_manifest.warnings)
 
-        shard = index.select(Shard(1, 5))  # It has so few records that the reader seeks to each.
-        of_shard = [request for _, request in shard.requests(np.arange(len(shard.entries)))]
-        assert list(map(comparable, of_shard)) == [comparable(expected[number]) for number in shard.entries["number"]]
+        shard = index.select(Shard(1, 5))  # This shard is sparse enough that the reader seeks to each record.
+        shard_requests = [request for _, request in shard.requests(np.arange(len(shard.entries)))]
+        expected_in_shard = [comparable(expected[number]) for number in shard.entries["number"]]
+        assert list(map(comparable, shard_requests)) == expected_in_shard
 
+        # With the column-wise path disabled, the scan must build an identical index.
         with monkeypatch.context() as patch:
             patch.setattr(batch_parser, "_parse_columns", lambda *arguments: None)
             assert scan(manifest_of(path, flags)).entries.tobytes() == index.entries.tobytes()
@@ -160,8 +172,8 @@ def tidy_table(folder, text="Order"):
     return path
 
 
-def test_few_rows_of_a_tidy_table_meet_the_row_parser(tmp_path):
-    for flags in flags_of_each_way_to_ask(tmp_path):
+def test_few_rows_of_a_tidy_table_fall_back_to_the_row_parser(tmp_path):
+    for flags in flag_variants(tmp_path):
         manifest = manifest_of(tidy_table(tmp_path), flags)
         manifest.parser.parse = mock.Mock(wraps=manifest.parser.parse)
         assert scan(manifest).num_records == 2000
@@ -192,7 +204,7 @@ def test_spooled_requests_are_those_that_parsing_again_gives(tmp_path, small_bat
     index = scan(manifest)
     is_chosen = np.random.default_rng(0).random(len(index.entries)) < 0.7
     expected = comparable_requests(scan(manifest_of(path, flags)), is_chosen)
-    path.unlink()
+    path.unlink()  # The requests can now come only from the spool.
     assert comparable_requests(index, is_chosen) == expected
 
 

@@ -1,4 +1,7 @@
-"""Nothing is guessed about a file's bytes, and no file of a folder or page of a PDF is left out unasked."""
+"""Tests text encodings, compression, folders and PDFs as inputs.
+
+An encoding must never be guessed, and no file in a folder or page of a PDF may be skipped unless the user asks for it.
+"""
 
 import bz2
 import gzip
@@ -21,13 +24,13 @@ from tests.manifests.samples import gold_file_hints, save_pdf
 from tests.support.command import run_command
 from tests.support.manifests import read, requests_of
 
-STORED = Path(__file__).parents[1] / "stored"
+STORED = Path(__file__).parents[1] / "stored"  # This holds outputs that were written by earlier releases.
 POLISH = "id,prompt\n1,Plain\n2,Zażółć gęślą jaźń\n"
 POLISH_PROMPTS = ["Plain", "Zażółć gęślą jaźń"]
 
 
 def zipped(*contents):
-    """Return an archive with a file for each content, as a Mac would pack it."""
+    """Return a zip archive with one file for each argument, plus the hidden metadata file that macOS adds."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("__MACOSX/._table.csv", "hidden")
@@ -54,33 +57,34 @@ def prompts_of(path, **flags):
 def test_text_that_is_not_utf8_is_refused_until_its_encoding_is_named(tmp_path, encoding, line):
     path = tmp_path / "t.csv"
     path.write_bytes(POLISH.encode(encoding))
-    quoted_start = "(2,Za|.*i)"  # The message quotes the line: the Polish one, or the header's "id" among zero bytes.
+    # The message quotes the bad line. In cp1250 that is "2,Za...". In UTF-16 it is the header, "id" with zero bytes.
+    quoted_start = "(2,Za|.*i)"
     with pytest.raises(Refusal, match=rf"line {line} is not UTF-8 \('{quoted_start}.*--encoding"):
         read(path)
     assert prompts_of(path, encoding=encoding) == POLISH_PROMPTS
 
 
-def test_a_json_line_that_is_not_utf8_names_the_flag_too(tmp_path):
+def test_the_error_for_a_non_utf8_json_line_suggests_the_encoding_flag(tmp_path):
     path = tmp_path / "t.json"
     path.write_bytes('{"prompt": "a"}\n{"prompt": "é"}\n'.encode("cp1252"))
     (_, bad), _ = read(path)
     assert "--encoding" in bad.query.problem
 
 
-def test_a_json_object_that_is_not_utf8_names_the_flag_too(tmp_path):
+def test_the_error_for_a_non_utf8_json_object_suggests_the_encoding_flag(tmp_path):
     path = tmp_path / "t.json"
     path.write_bytes('{"rows": [{"prompt": "a"},\n{"prompt": "é"}]}'.encode("cp1252"))
     with pytest.raises(Refusal, match=r"line 2 is not UTF-8.*--encoding"):
         read(path)
 
 
-def test_with_the_flag_a_stray_byte_spoils_only_its_row(tmp_path):
+def test_with_an_explicit_encoding_an_invalid_byte_fails_only_its_row(tmp_path):
     (tmp_path / "t.csv").write_bytes(POLISH.encode() + b"3,\xe9\n")
     requests, _ = read(tmp_path / "t.csv", encoding="utf-8")
     assert [getattr(request.query, "code", None) for request in requests] == [None, None, "unreadable_line"]
 
 
-def test_a_file_that_takes_no_flags_gets_a_remedy_that_works(tmp_path):
+def test_the_error_for_a_gold_file_suggests_resaving_since_the_flag_does_not_apply(tmp_path):
     (tmp_path / "review.csv").write_bytes("id,label\n1,café\n".encode("cp1252"))
     with pytest.raises(Refusal, match=r"line 2 .*; save it as CSV UTF-8, or as xlsx$"):
         open_reader(tmp_path / "review.csv", gold_file_hints())
@@ -125,7 +129,7 @@ def test_a_compressed_table_that_is_cut_short_is_refused(tmp_path, suffix):
         read(path)
 
 
-@pytest.mark.parametrize("content", [zipped(POLISH, POLISH), zipped(b"PAR1")])
+@pytest.mark.parametrize("content", [zipped(POLISH, POLISH), zipped(b"PAR1")])  # "PAR1" starts a Parquet file.
 def test_an_archive_of_anything_but_one_text_file_is_refused(tmp_path, content):
     (tmp_path / "t.zip").write_bytes(content)
     with pytest.raises(Refusal, match="unpack it"):
@@ -136,16 +140,16 @@ def test_an_archive_of_anything_but_one_text_file_is_refused(tmp_path, content):
     "names", ["a.csv b.jsonl", "a.txt b.txt c.csv", "a.txt b.docx", "a.txt b.log", "a.csv b.csv part-0"]
 )
 def test_a_folder_with_two_kinds_of_data_file_is_refused(tmp_path, names):
-    *usual_names, other = names.split()
+    *usual_names, odd_name = names.split()
     for name in (*usual_names, "task.yaml", "Thumbs.db", "README.md"):
         (tmp_path / name).write_text("prompt\nHi\n")
     _, warnings = read(tmp_path)
     assert not any("left out" in warning for warning in warnings)
 
-    (tmp_path / other).write_text("x")
-    with pytest.raises(Refusal, match=f"cannot be read with them, like {other}; move those out"):
+    (tmp_path / odd_name).write_text("x")
+    with pytest.raises(Refusal, match=f"cannot be read with them, like {odd_name}; move those out"):
         read(tmp_path)
-    assert requests_of(tmp_path, earlier_rules=True)
+    assert requests_of(tmp_path, earlier_rules=True)  # The laxer rules of release 0.3 still accept the folder.
 
 
 def cover_second_page_with_a_picture(source, target):
@@ -159,9 +163,9 @@ def cover_second_page_with_a_picture(source, target):
         pdf.save(target)
 
 
-@pytest.mark.parametrize("stamp", ["", "Page 2"])
-def test_a_pdf_with_a_scanned_page_is_an_error_row_unless_scans_are_skipped(tmp_path, stamp):
-    save_pdf(tmp_path / "text.pdf", "words", stamp)
+@pytest.mark.parametrize("text_on_scanned_page", ["", "Page 2"])
+def test_a_pdf_with_a_scanned_page_is_an_error_row_unless_scans_are_skipped(tmp_path, text_on_scanned_page):
+    save_pdf(tmp_path / "text.pdf", "words", text_on_scanned_page)
     cover_second_page_with_a_picture(tmp_path / "text.pdf", tmp_path / "mixed.pdf")
     manifest = tmp_path / "m.jsonl"
     manifest.write_text('{"id": 1, "document_path": "mixed.pdf", "question": "Why?"}')
@@ -169,7 +173,7 @@ def test_a_pdf_with_a_scanned_page_is_an_error_row_unless_scans_are_skipped(tmp_
     (failed,) = requests_of(manifest)
     assert "like page 2; use --pdf images" in failed.query.problem
     (request,) = requests_of(manifest, pdf="skip-scans")
-    assert request.query.document.split() == ["words", *stamp.split()]
+    assert request.query.document.split() == ["words", *text_on_scanned_page.split()]
 
 
 def test_a_documents_byte_order_mark_names_its_encoding(tmp_path):

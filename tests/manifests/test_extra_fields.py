@@ -1,7 +1,9 @@
-"""What is meant for the model reaches it, or the run is refused with the remedy.
+"""Tests that every field meant for the model reaches it, or else the run is refused with advice on how to fix it.
 
 Datasets call their fields by many names, like "passage" for our "document". A "gold" column holds the right answer,
-which the model must not see. `earlier_rules` reads a manifest as release 0.3 did, for an output of that age.
+which the model must not see. A "query" is a parsed prompt with its settings, and a "task" is a YAML file that builds
+queries from a table's rows. `earlier_rules` reads a manifest as release 0.3 did, so that an "earlier output" (one
+created by that release or an older one) can still be resumed.
 """
 
 import io
@@ -29,11 +31,11 @@ TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 
 @pytest.fixture
 def query_of(tmp_path):
-    """A function that returns the query of one record, which may name the image a.png."""
+    """Return a function that parses one record into its query. The record may refer to the image a.png."""
     PIL.Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
 
-    def query_of(record, **reading):
-        (request,) = requests_of(write_jsonl(tmp_path / "m.jsonl", [record]), **reading)
+    def query_of(record, **reading_options):
+        (request,) = requests_of(write_jsonl(tmp_path / "m.jsonl", [record]), **reading_options)
         assert isinstance(request.query, Query), request.query
         return request.query
 
@@ -45,7 +47,7 @@ def user_turn(*parts):
 
 
 @pytest.mark.parametrize(
-    ("record", "in_our_words"),
+    ("record", "canonical_record"),
     [
         (QUESTION | {"passage": TEXT}, QUESTION | {"document": TEXT}),
         ({"Article": TEXT, "questions": ["When?"]}, {"document": TEXT, "questions": ["When?"]}),
@@ -74,12 +76,12 @@ def user_turn(*parts):
         ({"instruction": "Hi", "history": [["Hi", "Hello"]]}, {"messages": [HI, REPLY, HI]}),
     ],
 )
-def test_a_field_with_one_reading_is_used(query_of, record, in_our_words):
-    assert query_of(record) == query_of(in_our_words)
+def test_an_unambiguous_field_is_translated_to_its_canonical_form(query_of, record, canonical_record):
+    assert query_of(record) == query_of(canonical_record)
 
 
 @pytest.mark.parametrize(
-    ("asked", "metadata"),
+    ("record", "metadata"),
     [
         ({"question": f"{TEXT} When?"}, {"passage": TEXT}),
         (QUESTION, {"article": "A-17", "paragraph": 3, "explanation": TEXT}),
@@ -91,8 +93,8 @@ def test_a_field_with_one_reading_is_used(query_of, record, in_our_words):
         ({"prompt": 'Fix print(f"{name}")'}, {"name": "greeting"}),
     ],
 )
-def test_what_is_only_metadata_changes_nothing(query_of, asked, metadata):
-    assert query_of(asked | metadata) == query_of(asked)
+def test_metadata_that_resembles_a_prompt_field_does_not_change_the_query(query_of, record, metadata):
+    assert query_of(record | metadata) == query_of(record)
 
 
 @pytest.mark.parametrize(
@@ -114,10 +116,10 @@ def test_what_is_only_metadata_changes_nothing(query_of, asked, metadata):
         ({"messages": [HI, REPLY]}, "--drop-final-message to answer in its place"),
     ],
 )
-def test_a_doubtful_field_is_refused_but_an_earlier_output_is_still_read(query_of, record, message):
+def test_an_ambiguous_field_is_refused_except_under_the_earlier_rules(query_of, record, message):
     with pytest.raises(Refusal, match=re.escape(message)):
         query_of(record)
-    query_of(record, earlier_rules=True)
+    query_of(record, earlier_rules=True)  # This must not raise.
 
 
 def test_an_earlier_output_is_read_without_the_passage(query_of):
@@ -144,13 +146,13 @@ def test_the_bytes_of_an_image_reach_the_model_and_not_the_metadata(tmp_path):
     assert request.metadata == "{}"
 
 
-def test_a_column_in_braces_in_the_questions_points_to_a_template(tmp_path):
+def test_a_column_in_single_braces_is_refused_with_advice_to_use_a_template(tmp_path):
     questions = write_jsonl(tmp_path / "q.jsonl", [{"id": 1, "question": "Does {left} imply it?"}])
     with pytest.raises(Refusal, match=re.escape("write {{ left }} for the column's value")):
         read(FILES / "pair-columns.csv", questions=questions, document_field="right")
 
 
-def test_two_document_fields_point_to_a_template(tmp_path):
+def test_two_document_fields_are_refused_with_advice_to_use_a_template(tmp_path):
     questions = write_jsonl(tmp_path / "q.jsonl", [{"id": 1, "question": "Does {left} imply it?"}])
     flags = ["--questions", questions, "--document-field", "left", "--document-field", "right"]
     log = run_command("check", "--manifest", FILES / "pair-columns.csv", *flags, status=2).stderr
@@ -163,7 +165,7 @@ EXAM = QUESTION | {"passage": TEXT, "A": "x", "B": "y"}
 
 @pytest.fixture
 def query_of_task(tmp_path):
-    """A function that returns the first query that a task's text gives for one row."""
+    """Return a function that applies a task, given as YAML text, to one row and returns the first query."""
 
     def query_of_task(task, row=ROW):
         (tmp_path / "task.yaml").write_text(task)
@@ -227,7 +229,7 @@ def test_a_task_that_drops_something_is_refused(query_of_task, task, row, messag
 
 
 @pytest.mark.parametrize(("row", "gold"), [({"answer": "x"}, None), ({"answer": "x", "label": "y"}, "y")])
-def test_a_shown_column_is_not_taken_for_gold_by_its_name(tmp_path, row, gold):
+def test_a_column_in_the_prompt_is_not_assumed_to_be_gold_even_if_named_answer(tmp_path, row, gold):
     (tmp_path / "task.yaml").write_text("prompt: Is {{ answer }} right?")
     (request,), _ = read(write_jsonl(tmp_path / "m.jsonl", [row]), task=tmp_path / "task.yaml")
     assert json.loads(request.metadata)["_gold"] == gold
@@ -246,7 +248,7 @@ def test_choices_in_yaml_are_read_as_text(query_of_task):
     assert query.choices == ["no", "on", "1.10", "null"]
 
 
-def test_settings_in_yaml_are_read_as_their_writer_means_them(query_of_task):
+def test_settings_in_yaml_are_converted_to_the_intended_types(query_of_task):
     task = (
         "prompt: p  # Why?\n"
         "chat_template_kwargs: {enable_thinking: no}\n"
@@ -271,11 +273,11 @@ def test_a_file_name_is_the_image_of_a_record_with_several_questions(query_of):
     assert len(query_of(record).images) == 1
 
 
-def test_a_file_name_beside_a_text_is_only_its_source(query_of):
+def test_file_name_is_not_read_as_an_image_if_the_record_has_a_document(query_of):
     assert query_of(QUESTION | {"document": TEXT, "file_name": "a.png"}).images == ()
 
 
-def test_functions_are_tools(query_of):
+def test_the_functions_field_is_converted_to_tools(query_of):
     function = {"name": "weather", "parameters": {"type": "object"}}
     query = query_of({"messages": [HI], "functions": [function]})
     assert query.settings.chat_template_kwargs == {"tools": [{"type": "function", "function": function}]}

@@ -1,4 +1,8 @@
-"""Mutated files give requests, error rows or a refusal, and the same when their records are read again."""
+"""Fuzzes the readers of manifests (a job's input files) and of task files.
+
+A mutated file may give requests, give error rows, or be rejected as a whole with a `Refusal`. It must never raise any
+other exception, and reading a record a second time must give the same requests.
+"""
 
 import json
 import random
@@ -15,6 +19,7 @@ from tests.support.cases import quick
 
 MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "content": "b"}]
 SCHEMA = {"type": "object", "properties": {"a": {"$ref": "#/$defs/b"}}, "$defs": {"b": {"enum": [1, "x"]}}}
+# These records cover many of the input formats that a manifest accepts.
 RECORDS = [
     {"id": 1, "prompt": "é a", "stop": ["x"], "logit_bias": {"4": 1}, "json_schema": None, "temperature": 0.5},
     {"id": 2, "document": [{"text": "d"}], "questions": ["a", {"question": "b", "choices": {"A": "x", "B": "y"}}]},
@@ -48,6 +53,7 @@ questions:
     max_tokens: 3
     json_schema: {type: string}
 """
+# The files that mutations start from, by name.
 FILES = {
     "a.jsonl": "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS),
     "array.json": json.dumps(RECORDS[:3], indent=1),
@@ -85,7 +91,7 @@ ODD_VALUES = [
 
 
 def with_bytes_changed(content, rng):
-    """Replace a few short runs of the bytes, each with syntax, a random byte, nothing, or another run."""
+    """Replace a few short byte ranges, each with an item of SYNTAX, a random byte, nothing, or bytes from elsewhere."""
     for _ in range(rng.choice([1, 1, 2, 5])):
         start = rng.randrange(len(content) + 1)
         end = start + rng.choice([0, 0, 1, 1, 5, 40])
@@ -115,7 +121,7 @@ def with_values_changed(value, rng):
 
 
 def mutated_file(rng):
-    """Return a name and a content: one of FILES with bytes changed, or valid JSON Lines with values changed."""
+    """Return a file's name and bytes: one of FILES with bytes changed, or valid JSON Lines with values changed."""
     name = rng.choice([*FILES, "values.jsonl"])
     if name in FILES:
         return name, with_bytes_changed(FILES[name].encode(), rng)
@@ -124,16 +130,19 @@ def mutated_file(rng):
 
 
 def read_twice(**flags):
-    """Scan the manifest, and then read every other record again, and its own columns."""
+    """Index the manifest, then re-read every second record, and then read the whole manifest as a table."""
     manifest = open_manifest(job_from(flags), warn=lambda warning: None)
     index = scan(manifest)
-    chosen = np.flatnonzero(index.entries["position"] % 2)
-    read_again = [entry for entry, _ in index.requests(chosen)]  # It raises if a request has changed.
-    assert read_again == chosen.tolist()
+    # The index has one entry per request, whose "position" is the number of the record that it came from.
+    entries_of_odd_records = np.flatnonzero(index.entries["position"] % 2)
+    # `index.requests` raises if a request differs from the one that was indexed.
+    read_again = [entry for entry, _ in index.requests(entries_of_odd_records)]
+    assert read_again == entries_of_odd_records.tolist()
     num_rows = sum(len(table) for table in OwnColumns(manifest).tables())
     assert num_rows == index.num_records
 
 
+# `quick(1, ...)` marks every case after the first as slow.
 @pytest.mark.parametrize(("seed", "num_files"), quick(1, [(0, 400), (1, 5000), (2, 5000), (3, 5000), (4, 5000)]))
 def test_a_mutated_file_gives_rows_or_a_refusal(tmp_path, seed, num_files):
     rng = random.Random(seed)
@@ -153,5 +162,5 @@ def test_a_mutated_file_gives_rows_or_a_refusal(tmp_path, seed, num_files):
             num_refused += 1
         except Exception as error:
             pytest.fail(f"{error!r} from {name}: {content!r}")
-    # The mutations are neither harmless nor always fatal.
+    # Check the fuzzer itself: its mutations must break some files, but leave many readable.
     assert num_files / 20 < num_refused < 0.7 * num_files

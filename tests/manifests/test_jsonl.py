@@ -1,4 +1,7 @@
-"""JSON Lines and JSON arrays are read as people save them, and a bad record spoils only itself."""
+"""Tests reading JSON Lines and JSON arrays in various layouts, encodings and compression formats.
+
+A bad record must not affect the others. It becomes an error row: a request whose `query` is an error with a `problem`.
+"""
 
 import gzip
 import json
@@ -10,6 +13,7 @@ from batchrun.core.errors import Refusal
 from batchrun.manifests.formats import json_array, jsonl
 from tests.support.manifests import index_of, requests_of
 
+# U+2028 is a line break to `str.splitlines`, and U+0A0A is two newline bytes in UTF-16. Neither may end a record.
 RECORDS = [{"id": "a", "prompt": 'x\u2028é 🙂 "],'}, {"id": "b", "prompt": "y"}, {"id": "c", "prompt": "\u0a0a"}]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 LAYOUTS = {
@@ -29,12 +33,12 @@ def zstd_in_two_frames(content):
     return pa.compress(content[:9], "zstd", asbytes=True) + pa.compress(content[9:], "zstd", asbytes=True)
 
 
-PACKINGS = {"plain": bytes, "gzip": gzip_in_two_members, "zstd": zstd_in_two_frames}
+COMPRESSORS = {"plain": bytes, "gzip": gzip_in_two_members, "zstd": zstd_in_two_frames}
 
 
 @pytest.fixture
 def saved(tmp_path):
-    """A function that saves these bytes as the manifest, and returns its path."""
+    """Return a function that saves the given bytes as m.jsonl and returns the path."""
 
     def save(content):
         path = tmp_path / "m.jsonl"
@@ -45,16 +49,17 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("compression", COMPRESSORS)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-def test_files_are_read_as_people_save_them(saved, layout, packing, encoding, monkeypatch):
-    monkeypatch.setattr(json_array, "_CHUNK_CHARACTERS", 3)  # So that every item lies across chunks.
+def test_files_are_read_as_people_save_them(saved, layout, compression, encoding, monkeypatch):
+    monkeypatch.setattr(json_array, "_CHUNK_CHARACTERS", 3)  # Make every array item span several chunks.
     text = LAYOUTS[layout]
     if encoding == "utf-16-be":  # Python adds no byte-order mark to this one.
         text = "\ufeff" + text
-    pack = PACKINGS[packing]
-    path = saved(pack(text.encode(encoding)))
+    compress = COMPRESSORS[compression]
+    path = saved(compress(text.encode(encoding)))
     assert [{"id": request.id, "prompt": request.query.prompt} for request in requests_of(path)] == RECORDS
+    # Records can also be read selectively, by their place in the index.
     assert [request.id for _, request in index_of(path).requests([0, 2])] == ["a", "c"]
 
 
@@ -74,12 +79,13 @@ def test_files_are_read_as_people_save_them(saved, layout, packing, encoding, mo
 def test_an_unreadable_line_is_one_error_row(saved, line, message, monkeypatch):
     monkeypatch.setattr(jsonl, "MAX_RECORD_BYTES", 1 << 20)
     requests = requests_of(saved(line + b"\n" + "\n".join(LINES).encode()))
+    # A record with no readable id gets the substitute "!FILE:LINE".
     assert [request.id for request in requests] == ["!m.jsonl:1", "a", "b", "c"]
     assert message in requests[0].query.problem
 
 
 def test_nesting_up_to_the_limit_passes_through(saved):
-    nested_lists = b"[" * 99 + b"]" * 99
+    nested_lists = b"[" * 99 + b"]" * 99  # With the record's own braces, this makes 100 levels.
     (request,) = requests_of(saved(b'{"id": 1, "prompt": "[[", "a": ' + nested_lists + b"}"))
     assert request.metadata.count("[") == 99
 
@@ -93,10 +99,10 @@ def test_a_lone_surrogate_in_utf16_spoils_only_its_record(saved, layout):
     assert last.id == "c"
 
 
-def test_an_array_keeps_long_integers_and_takes_nan_for_a_gap(saved):
+def test_an_array_keeps_long_integers_and_treats_nan_as_missing(saved):
     content = b'[{"prompt": "a", "temperature": NaN, "key": 123456789012345678901234567890}]'
     (request,) = requests_of(saved(content))
-    assert request.query.settings.temperature == 0
+    assert request.query.settings.temperature == 0  # This is the default.
     assert json.loads(request.metadata) == {"key": 123456789012345678901234567890}
 
 
@@ -122,6 +128,6 @@ def test_a_bad_byte_in_an_array_spoils_only_its_item(saved):
     ],
     ids=range(9),
 )
-def test_a_file_that_may_hide_requests_or_has_none_is_refused(saved, content, message):
+def test_an_empty_truncated_or_unrecognised_file_is_refused(saved, content, message):
     with pytest.raises(Refusal, match=message):
         requests_of(saved(content))

@@ -1,4 +1,4 @@
-"""Input past each limit in the manual's table is refused, by a process that may take 2 GB."""
+"""Tests that input beyond the limits in docs/reference/limits.md is rejected without using more than 2 GB of memory."""
 
 import gzip
 import json
@@ -27,14 +27,16 @@ def reference_chain(length, wrap=lambda reference: reference):
 
 
 def within_an_object(reference):
+    """Wrap a reference in an object schema. The property is named "enum", and must not be taken for that keyword."""
     return {"type": "object", "properties": {"enum": reference}, "required": ["enum"]}
 
 
-# A writer saves its input in a folder, and returns the arguments that follow --manifest.
+# Each test case below has a "writer": a function that saves the input files in a folder, and returns the command-line
+# arguments that follow --manifest.
 
 
 def record(**fields):
-    """Return the writer of a good record, and then one with these fields."""
+    """Return a writer for a manifest of two records: a valid one, and one with these fields."""
 
     def write(folder):
         records = [{"id": 0, "prompt": "a"}, {"id": 1} | fields]
@@ -44,11 +46,12 @@ def record(**fields):
 
 
 def gzipped(name, start, repeated, mebibytes):
-    """Return the writer of a small file that unpacks to `start`, and then so many MiB of `repeated`."""
+    """Return a writer for a small gzip file that expands to `start` followed by `mebibytes` MiB of `repeated`."""
 
     def write(folder):
         one_mebibyte = gzip.compress(repeated * (MIB // len(repeated)))
         path = folder / name
+        # Concatenated gzip streams form a valid gzip file, so the whole content never has to be in memory.
         path.write_bytes(gzip.compress(start) + one_mebibyte * mebibytes)
         return [path]
 
@@ -57,12 +60,13 @@ def gzipped(name, start, repeated, mebibytes):
 
 def large_document(folder):
     with (folder / "a.txt").open("wb") as file:
-        file.truncate(5000 * MIB)  # It is sparse, and takes no space.
+        file.truncate(5000 * MIB)  # This makes a sparse file, which takes no disk space.
     write_manifest = record(document_path="a.txt", question="a")
     return write_manifest(folder)
 
 
 def far_cell(folder):
+    """Write a nearly empty workbook with one cell in Excel's last column (XFD, or 16,384) and in row 1,000,000."""
     book = openpyxl.Workbook()
     book.active["A1"] = "prompt"
     book.active["A2"] = "a"
@@ -73,14 +77,14 @@ def far_cell(folder):
 
 def large_workbook(folder):
     with zipfile.ZipFile(folder / "a.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as book:
-        book.writestr("[Content_Types].xml", "")  # Without it, the file is a plain archive.
+        book.writestr("[Content_Types].xml", "")  # This entry identifies the zip archive as a workbook.
         with book.open("xl/sharedStrings.xml", "w") as file:
             file.writelines([b" " * MIB] * 1025)
     return [folder / "a.xlsx"]
 
 
 def nested_aliases(folder):
-    """Write a task in which each of twelve lists holds the one before it nine times."""
+    """Write a task whose YAML aliases expand to 9**12 values: each of twelve lists has nine copies of the previous."""
     task = "question: a\nchat_template_kwargs:\n  l0: &l0 [a]\n"
     for level in range(1, 13):
         aliases = ", ".join([f"*l{level - 1}"] * 9)
@@ -94,7 +98,7 @@ def limit_memory():
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
 
 
-# Each case has a writer, and a part of the message that it must give.
+# Each case is a writer and a text that the error message must contain.
 CASES = {
     "references": (record(prompt="a", json_schema=reference_chain(3000)), "limit of 500"),
     "references in objects": (record(prompt="a", json_schema=reference_chain(3000, within_an_object)), "limit of 500"),
@@ -127,12 +131,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", quick(6, CASES))
+@pytest.mark.parametrize("name", quick(6, CASES))  # The cases after the first six are marked as slow.
 def test_input_past_a_limit_is_refused_within_2_gb(tmp_path, name):
     write, message = CASES[name]
     command = [*COMMAND, "check", "--manifest", *write(tmp_path)]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit_memory)
-    assert done.returncode in (2, 3), done  # The whole file is refused, or the row is an error.
+    assert done.returncode in (2, 3), done  # 2 means that the file was refused, and 3 that a row has an error.
     assert message in done.stdout + done.stderr, done
 
 
@@ -154,7 +158,8 @@ def test_a_schema_within_the_limits_compiles(tmp_path, name):
     assert request.query.prompt == "a"
 
 
-def test_large_metadata_is_what_small_metadata_would_be(tmp_path):
+def test_large_and_small_metadata_merge_with_a_questions_fields_alike(tmp_path):
+    # A record's metadata is its extra fields. Above 1,000 bytes, all the record's requests share a single copy of it.
     questions = ["a", {"question": "b", "note": [1.5], "more": "é"}, {"question": "c", "choices": {"A": "x", "B": "y"}}]
     records = []
     for size in (1, 999):
@@ -167,7 +172,8 @@ def test_large_metadata_is_what_small_metadata_would_be(tmp_path):
 
 
 @pytest.mark.slow
-def test_memory_does_not_follow_metadata_times_questions(quick_job):
+def test_large_metadata_is_not_held_in_memory_once_per_question(quick_job):
+    # A copy of the 450 kB note for each of the 2,000 questions would take 900 MB, which is twice the limit below.
     questions = [{"question": "a", "gold": number} for number in range(2000)]
     quick_job.write([{"id": 1, "document": "d", "note": "x" * 450_000, "questions": questions}])
     parquet = quick_job.manifest.with_suffix(".parquet")

@@ -1,7 +1,8 @@
-"""Records become the requests that the manual describes.
+"""Tests how the records of a manifest (a job's input file) are parsed into requests.
 
-A "record" is one line of a manifest. It gives one request, or one for each of its questions. A request's hash covers
-what reaches the model, and decides whether a stored answer is still current.
+A record is one line of the file. It gives one request, or one for each of its questions. A request is a "decision" if
+it has choices, and otherwise a "generation". Its `query` is what the model is asked, or an error if the record is
+invalid. Its hash covers the query, and decides whether a stored answer is still up to date.
 """
 
 import json
@@ -17,13 +18,13 @@ from tests.support.manifests import index_of, requests_of
 
 GENERATION = {"document": "d", "question": "q"}
 DECISION = GENERATION | {"choices": ["a", "b"]}
-# These settings are allowed only beside others.
-NEEDED_BESIDE = {"escalate_below": {"effort": "auto"}, "tap_norm": {"tap_layers": (0,)}}
+# Each of these settings is valid only together with the settings that it maps to.
+PREREQUISITES = {"escalate_below": {"effort": "auto"}, "tap_norm": {"tap_layers": (0,)}}
 
 
 @pytest.fixture
 def read(tmp_path):
-    """A function that returns the requests of some records. Its keywords are the settings that flags would give."""
+    """Return a function that parses records into requests. Its keyword arguments act as command-line flags."""
 
     def read(*records, **defaults):
         return requests_of(write_jsonl(tmp_path / "m.jsonl", records), defaults)
@@ -32,7 +33,7 @@ def read(tmp_path):
 
 
 def test_every_shape_of_record_gives_its_query(read, tmp_path):
-    (tmp_path / "d.txt").write_bytes(b"\xef\xbb\xbfone\r\ntwo")
+    (tmp_path / "d.txt").write_bytes(b"\xef\xbb\xbfone\r\ntwo")  # It starts with a UTF-8 byte-order mark.
     messages = [{"role": "user", "content": "Hi"}]
     requests = read(
         {"id": 7, "prompt": "p", "max_tokens": 16, "stop": "x"},
@@ -42,15 +43,15 @@ def test_every_shape_of_record_gives_its_query(read, tmp_path):
         {"id": "f", "document": [{"text": "x"}, {"text": "y"}], "question": "q"},
         {"id": "d", "document_path": "d.txt", "questions": ["bare", {"id": "z", "question": "q", "choices": [1, 2]}]},
     )
-    plain = Settings()
+    default = Settings()
     assert [(request.id, request.question_id, request.kind, request.query) for request in requests] == [
         ("7", None, "generation", Query(Settings(max_tokens=16, stop=("x",)), prompt="p")),
-        ("m", None, "generation", Query(plain, messages=messages)),
-        ("t", None, "generation", Query(plain, prompt_token_ids=[1, 2])),
-        ("c", None, "decision", Query(plain, question="q", choices=["a", "b"])),
-        ("f", None, "generation", Query(plain, document="xy", question="q")),
-        ("d", "1", "generation", Query(plain, document="one\ntwo", question="bare")),
-        ("d", "z", "decision", Query(plain, document="one\ntwo", question="q", choices=["1", "2"])),
+        ("m", None, "generation", Query(default, messages=messages)),
+        ("t", None, "generation", Query(default, prompt_token_ids=[1, 2])),
+        ("c", None, "decision", Query(default, question="q", choices=["a", "b"])),
+        ("f", None, "generation", Query(default, document="xy", question="q")),
+        ("d", "1", "generation", Query(default, document="one\ntwo", question="bare")),
+        ("d", "z", "decision", Query(default, document="one\ntwo", question="q", choices=["1", "2"])),
     ]
 
 
@@ -98,7 +99,7 @@ def test_the_hash_ignores_the_id_and_the_metadata(hash_of):
     assert hash_of(GENERATION | {"id": 2, "label": 1}) == hash_of(GENERATION)
 
 
-def test_the_hash_follows_what_reaches_the_model(hash_of):
+def test_the_hash_changes_with_the_models_input_and_settings(hash_of):
     edits = [
         {"document": "e"},
         {"question": "r"},
@@ -119,8 +120,9 @@ def test_the_hash_of_a_decision_ignores_max_tokens(hash_of):
 
 @pytest.mark.parametrize("name", Settings.__struct_fields__)
 def test_a_default_hashes_alike_whether_or_not_it_is_spelt_out(read, name):
-    default = json.loads(json.dumps(OPTIONS[name].default))  # It is equal, but another object.
-    flags = NEEDED_BESIDE.get(name, {})
+    # Copy the default through JSON, so that the code cannot recognise it by object identity.
+    default = json.loads(json.dumps(OPTIONS[name].default))
+    flags = PREREQUISITES.get(name, {})
     for record in (GENERATION, DECISION):
         (left_out,) = read(record, **flags)
         (as_flag,) = read(record, **flags, **{name: default})
@@ -160,11 +162,11 @@ def test_a_bad_record_names_file_line_field_and_remedy(read, record, code, field
     _, bad, after = read({"id": "before", "prompt": "p"}, {"id": "bad"} | record, {"id": "after", "prompt": "p"})
     assert bad.query.code == code
     assert bad.query.describe(bad.origin).startswith(f"m.jsonl, line 2, field '{field}': ")
-    assert "; " in bad.query.problem  # The remedy follows it.
+    assert "; " in bad.query.problem  # The message has the form "problem; remedy".
     assert after.query.prompt == "p"
 
 
-def test_a_bad_question_spares_the_others(read):
+def test_a_bad_question_does_not_affect_the_others(read):
     good, bad, last = read({"id": 1, "document": "d", "questions": ["a", {"question": 5}, "c"]})
     assert good.query.question == "a"
     assert bad.origin == "m.jsonl, line 1, question 2"
@@ -172,7 +174,7 @@ def test_a_bad_question_spares_the_others(read):
     assert last.query.question == "c"
 
 
-def test_a_repeated_key_is_refused_with_both_lines(read):
+def test_a_repeated_id_is_refused_and_both_lines_are_named(read):
     with pytest.raises(Refusal, match=r"'7' is in both m.jsonl, line 1 and m.jsonl, line 3"):
         read({"id": 7, "prompt": "a"}, {"id": 8, "prompt": "a"}, {"id": "7", "prompt": "b"})
 

@@ -1,4 +1,7 @@
-"""Tables as survey tools, trackers, Spark and spreadsheets lay them out."""
+"""Tests reading tables with the quirks of survey tools, issue trackers, Spark and spreadsheets.
+
+The quirks include extra header rows, merged cells, repeated column names and backslash escapes.
+"""
 
 import csv
 import io
@@ -23,24 +26,26 @@ CASES = Path(__file__).parents[1] / "fixtures" / "field-cases"
 
 
 def case_requests(name):
-    """Return the requests of one of the cases, under the task of the same name."""
+    """Return the requests for the table CASES/name, using the YAML task file that has the same stem."""
     table = CASES / name
     requests, _ = read(table, task=table.with_suffix(".yaml"))
     return requests
 
 
 def manifest_of(path, **reading):
+    """Open a table as a job's input, whatever its columns are. The keyword arguments are fields of `Reading`."""
     return Manifest([path], Reading(any_columns=True, **reading), lambda warning: None)
 
 
 def records_of(path, content=None, **reading):
-    """Return the file's records as its reader gives them. With `content`, save that as the file first."""
+    """Return the file's rows before they are parsed into requests. If `content` is given, write it there first."""
     if content is not None:
         path.write_bytes(content.encode())
     return [record for *_, record in manifest_of(path, **reading).records()]
 
 
-def test_the_further_header_rows_of_qualtrics_are_no_respondents():
+def test_the_extra_header_rows_of_qualtrics_are_skipped():
+    # Below the column names, Qualtrics writes a row of question texts and a row of import ids.
     assert [request.id for request in case_requests("qualtrics.csv")] == ["R_a1", "R_b2", "R_c3"]
 
 
@@ -49,13 +54,14 @@ def test_two_qualtrics_files_can_be_joined(tmp_path):
     assert len(records_of(tmp_path / "joined.csv", content + "\ufeff" + content)) == 6
 
 
-def test_an_earlier_output_keeps_the_further_header_rows_as_records():
+def test_the_rules_of_earlier_releases_keep_the_extra_header_rows_as_records():
+    # Releases up to 0.3 read the two extra header rows as data, in addition to the three respondents.
     assert len(records_of(CASES / "qualtrics.csv", earlier_rules=True)) == 5
 
 
 def test_a_qualtrics_workbook_gives_the_records_of_its_csv(tmp_path):
     content = (CASES / "qualtrics.csv").read_text()
-    book = openpyxl.Workbook()  # Its workbooks have no row of import ids.
+    book = openpyxl.Workbook()  # Unlike its CSV files, Qualtrics's workbooks have no row of import ids.
     for row in csv.reader(io.StringIO(content)):
         if "ImportId" not in row[0]:
             book.active.append(row)
@@ -63,7 +69,7 @@ def test_a_qualtrics_workbook_gives_the_records_of_its_csv(tmp_path):
     assert records_of(tmp_path / "survey.xlsx") == records_of(CASES / "qualtrics.csv")
 
 
-def test_the_second_header_row_of_survey_monkey_is_no_respondent(tmp_path):
+def test_the_second_header_row_of_survey_monkey_is_skipped(tmp_path):
     content = "Respondent ID,Collector ID,Why?\n,,Open-Ended Response\n11,5,Price\n"
     assert [record["Why?"] for record in records_of(tmp_path / "t.csv", content)] == ["Price"]
 
@@ -85,6 +91,7 @@ def test_merged_headers_headings_and_tall_rows_are_read_as_they_look(tmp_path):
     rows = [["id", "review", None], [None, "title", "text"], ["Heading"], [1, "a", "b"], [], [2, "none"], [3, "", "c"]]
     for row in rows:
         book.active.append(row)
+    # The merges make a two-row header, a full-width heading, a record that is two rows tall, and a two-column cell.
     for cells in ("A1:A2", "B1:C1", "A3:C3", "A4:A5", "B4:B5", "C4:C5", "B6:C6"):
         book.active.merge_cells(cells)
     book.save(tmp_path / "t.xlsx")
@@ -160,7 +167,9 @@ def test_quotes_that_spark_escapes_with_a_backslash_are_read():
 @pytest.mark.parametrize(
     ("cells", "texts"),
     [
+        # This file parses only if a backslash escapes the quote after it.
         (['"a \\"b\\"\n\\"c\\" \\\\"', "\\\\host\\new", '""'], ['a "b"\n"c" \\', "\\\\host\\new", None]),
+        # This file is standard CSV, with doubled quotes, so its backslashes are ordinary characters.
         (['"C:\\new\\"', '"{""a"": ""\\""""}"'], ["C:\\new\\", '{"a": "\\""}']),
     ],
 )
@@ -170,7 +179,7 @@ def test_a_backslash_is_an_escape_only_where_the_file_needs_it(tmp_path, delimit
     assert [record["text"] for record in records_of(tmp_path / "t.csv", content)] == texts
 
 
-def test_a_text_file_with_one_column_name_has_one_text_a_line(tmp_path):
+def test_a_text_file_with_one_named_column_is_read_line_by_line(tmp_path):
     texts = ['["odd"] start', '"Quoted," she said; a\tb|c', '"never closed', "text", '"whole"', '{"a": 1}']
     (tmp_path / "t.txt").write_bytes("\r\n\r\n".join(texts).encode("utf-8-sig"))
     requests, warnings = read(tmp_path / "t.txt", columns="prompt")
@@ -191,13 +200,15 @@ def test_rows_that_would_be_lost_or_misread_refuse_the_file(tmp_path, content, m
         read(tmp_path / "t.csv")
 
 
-def test_apostrophes_stay_in_a_table_that_is_no_export(tmp_path):
+def test_apostrophes_stay_in_a_table_that_batchrun_did_not_export(tmp_path):
+    # batchrun's CSV exports put an apostrophe before cells that look like formulas. Only those are removed on reading.
     (record,) = records_of(tmp_path / "t.csv", '\ufefftext,more\r\n"\'@ann said so\'","\'=1"\r\n')
     assert not isinstance(record, RowError)
     assert list(record.values()) == ["'@ann said so'", "'=1"]
 
 
 def test_a_gold_file_cannot_repeat_a_column(tmp_path):
+    # A gold file holds the known right answers for an evaluation.
     (tmp_path / "gold.csv").write_text("id,label,label\n1,a,b\n")
     with pytest.raises(Refusal, match="two columns named 'label'"):
         open_reader(tmp_path / "gold.csv", gold_file_hints())

@@ -1,4 +1,7 @@
-"""Tables as their writers leave them must give the requests of a clean file, or a message with the cause."""
+"""Tests reading tables from CSV, Parquet and Hugging Face datasets.
+
+However a program has saved a table, it must give the same requests as a clean file, or an error that names the cause.
+"""
 
 import gzip
 import json
@@ -35,16 +38,18 @@ SAVED_FILES = {
 
 
 class Summary(NamedTuple):
+    """The parts of a request that these tests compare."""
+
     id: str
-    document: str  # Or the code of an error row.
-    metadata: str
+    document: str  # For an invalid row, this is the error code instead.
+    metadata: str  # The row's other columns, as JSON.
 
 
 EXPECTED = [Summary("007", ROWS[0]["Text"], '{"Seed":"x"}'), Summary("8", "plain", "{}")]
 
 
 def requests_of(path, questions=("Why?",), warn=lambda warning: None, **flags):
-    """Return the requests that --questions gives for this table. With no questions, it is a table of requests."""
+    """Return the requests that ask each question about each row. Without questions, each row must be a request."""
     questions_path = None
     if questions:
         lines = [json.dumps(question) for question in questions]
@@ -55,7 +60,7 @@ def requests_of(path, questions=("Why?",), warn=lambda warning: None, **flags):
 
 
 def summaries_of(path, id_field="ref", **flags):
-    """Return a summary of each request about the table's column of texts."""
+    """Return a Summary of each request, with the table's "text" column (in any letter case) as the document."""
     summaries = []
     for request in requests_of(path, document_field="TEXT", id_field=id_field, **flags):
         document = request.query.code if isinstance(request.query, RowError) else request.query.document
@@ -102,7 +107,7 @@ def test_json_lines_read_as_a_clean_table(tmp_path):
 
 @pytest.fixture
 def train_split(tmp_path):
-    """The folder of a saved dataset, with each of ROWS in a file of its own."""
+    """Save ROWS as a dataset's train split, with one file per row, and return the split's folder."""
     table = pa.Table.from_pylist(ROWS)
     return save_dataset(tmp_path / "set" / "train", [table[:1], table[1:]])
 
@@ -111,7 +116,7 @@ def test_a_saved_dataset_reads_as_a_clean_table(train_split):
     assert summaries_of(train_split) == EXPECTED
 
 
-def test_positions_count_on_through_the_files_of_a_saved_dataset(train_split):
+def test_default_ids_continue_across_the_files_of_a_saved_dataset(train_split):
     assert [summary.id for summary in summaries_of(train_split, id_field=None)] == ["1", "2"]
 
 
@@ -124,6 +129,7 @@ def test_a_saved_dataset_with_several_splits_is_refused(train_split):
 
 def test_a_class_label_passes_through_by_name(tmp_path):
     features = {"info": {"features": {"label": {"_type": "ClassLabel", "names": ["bad", "good"]}}}}
+    # Hugging Face uses -1 for a row that has no label.
     table = pa.table({"document": ["a", "b"], "label": [1, -1]}, metadata={"huggingface": json.dumps(features)})
     requests = requests_of(save_dataset(tmp_path / "set", [table]))
     assert [request.metadata for request in requests] == ['{"label":"good"}', "{}"]
@@ -180,11 +186,11 @@ def test_a_table_of_requests_hashes_as_its_json_does(tmp_path):
 
 
 LONG_TABLE = pa.Table.from_pylist([{"id": str(number), "prompt": f"é\n{number}"} for number in range(3000)])
-SHARD = [5, 6, 2950]  # The numbers of the rows that one shard reads.
+SHARD = [5, 6, 2950]  # The indices of the rows that belong to one shard (one part of a split job).
 SHARD_PROMPTS = [f"é\n{number}" for number in SHARD]
 
 
-def record_yields(monkeypatch, owner, method_name):
+def spy_on_generator(monkeypatch, owner, method_name):
     """Return a list that collects whatever this generator method yields from here on."""
     method = getattr(owner, method_name)
     yielded = []
@@ -201,7 +207,7 @@ def record_yields(monkeypatch, owner, method_name):
 def test_a_shard_decodes_only_its_own_lines_of_csv(tmp_path, monkeypatch):
     pyarrow.csv.write_csv(LONG_TABLE, tmp_path / "a.csv")
     index = index_of(tmp_path / "a.csv")
-    lines = record_yields(monkeypatch, DelimitedRows, "_rows_from")
+    lines = spy_on_generator(monkeypatch, DelimitedRows, "_rows_from")
     assert [request.query.prompt for _, request in index.requests(SHARD)] == SHARD_PROMPTS
     assert len(lines) == len(SHARD)
 
@@ -209,6 +215,7 @@ def test_a_shard_decodes_only_its_own_lines_of_csv(tmp_path, monkeypatch):
 def test_a_shard_decodes_only_its_own_row_groups_of_parquet(tmp_path, monkeypatch):
     pyarrow.parquet.write_table(LONG_TABLE, tmp_path / "a.parquet", row_group_size=100)
     index = index_of(tmp_path / "a.parquet")
-    batches = record_yields(monkeypatch, pyarrow.parquet.ParquetFile, "iter_batches")
+    batches = spy_on_generator(monkeypatch, pyarrow.parquet.ParquetFile, "iter_batches")
     assert [request.query.prompt for _, request in index.requests(SHARD)] == SHARD_PROMPTS
-    assert 0 < sum(len(batch) for batch in batches) < 900
+    num_decoded_rows = sum(len(batch) for batch in batches)
+    assert 0 < num_decoded_rows < 900  # This is a loose bound, well below the table's 3,000 rows.

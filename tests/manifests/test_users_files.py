@@ -1,7 +1,7 @@
-"""Files in the shapes of public datasets give the right requests, or a message with the cause.
+"""Tests that files laid out like public datasets give the right requests, or an error that names the cause.
 
-"System One" is a format of request with a `state` and typed questions, in which "noul" is a yes-or-no proposition.
-docs/reference/manifests.md describes it.
+A "gold" value is a row's known right answer. "System One" is a request format with a `state` (the input) and typed
+questions, where the type "noul" is a yes-or-no proposition. docs/reference/manifests.md describes it.
 """
 
 import datetime
@@ -53,14 +53,16 @@ TWO_QUERIES = [Query(Settings(), prompt="Name a colour."), Query(Settings(), pro
         ),
     ],
 )
-def test_a_layout_with_one_reading_just_works(name, ids, queries):
+def test_an_unambiguous_layout_needs_no_flags(name, ids, queries):
     requests, warnings = read(FILES / name)
     assert [request.id for request in requests] == ids
     assert [request.query for request in requests] == queries
+    # The only acceptable warning is that a request's `model` field is ignored.
     assert all("does not choose the model" in warning for warning in warnings)
 
 
-def test_long_text_is_named_whatever_it_is_called_and_however_late_it_comes(tmp_path):
+def test_unused_long_text_gets_a_warning_even_in_the_last_record(tmp_path):
+    # The long "answer" gets no warning, because a field of that name is taken for the gold value.
     records = [{"id": number, "question": "q", "notes": "short", "answer": "long " * 50} for number in range(300)]
     _, warnings = read(write_jsonl(tmp_path / "m.jsonl", records))
     assert not warnings
@@ -71,6 +73,7 @@ def test_long_text_is_named_whatever_it_is_called_and_however_late_it_comes(tmp_
 
 
 def rendered_prompts(job, *flags, status=0):
+    """Return the prompts that `batchrun render` prints. `status` is the expected exit status."""
     printed = run_command("render", *job.arguments(*flags), status=status).stdout
     return [json.loads(line)["prompt"] for line in printed.splitlines()]
 
@@ -134,6 +137,7 @@ def test_options_are_lettered_once_and_their_gold_values_match(job, name, shown,
     ],
 )
 def test_each_form_of_options_gives_a_list_of_choices(tmp_path, written, choices, shown):
+    # `shown` is how the prompt lists the options, or None if that is the same as `choices`.
     (request,), _ = read(write_jsonl(tmp_path / "m.jsonl", [{"id": 1, "question": "q", "choices": written}]))
     assert request.query.choices == choices
     assert request.query.described_options == (shown or choices)
@@ -192,7 +196,7 @@ def save_two_sheets(folder):
 
 
 @pytest.mark.parametrize("save", [save_two_lists, save_two_sheets])
-def test_of_two_lists_or_sheets_one_must_be_named(tmp_path, save):
+def test_a_file_with_two_lists_or_sheets_needs_the_table_flag(tmp_path, save):
     path = save(tmp_path)
     with pytest.raises(Refusal, match="train, test; name one with --table"):
         read(path)
@@ -220,7 +224,7 @@ def test_a_folder_of_parquet_files_is_one_table(tmp_path):
 
 @pytest.fixture(scope="module")
 def system_one(tmp_path_factory, tiny_model):
-    """The prompts and the rows of a System One body, which is given once bare and once in a batch line."""
+    """Run one System One request twice, as a plain record and as an OpenAI batch line. Return the prompts and rows."""
     questions = {
         "team": {"type": "choice", "instructions": "Which?", "criteria": {"billing": "Money", "other": None}},
         "angry": {"type": "noul", "instructions": "Angry?"},
@@ -230,6 +234,7 @@ def system_one(tmp_path_factory, tiny_model):
     body = {"model": "m", "state": {"text": "é"}, "questions": questions}
     job = JobFolder(tmp_path_factory.mktemp("system-one"), tiny_model)
     job.write([{"id": 1} | body, {"custom_id": "2", "url": "/v1/systemone", "body": body}])
+    # The question "bad" misspells "instructions". It gives an error row and no prompt, and so the exit status is 3.
     prompts = rendered_prompts(job, status=3)
     job.run(status=3)
     return SimpleNamespace(prompts=prompts, rows=job.rows())
@@ -253,7 +258,7 @@ def test_a_system_one_score_shows_its_levels_and_gives_their_expected_value(syst
     assert "A. low\nB. mid\nC. high" in system_one.prompts[2]
     row = system_one.rows["2", "urgency"]
     _, mid, high = row["probabilities"]
-    assert row["expected_value"] == pytest.approx(mid + 2 * high)
+    assert row["expected_value"] == pytest.approx(mid + 2 * high)  # The three levels count as 0, 1 and 2.
 
 
 def test_a_misspelt_key_of_a_system_one_question_is_an_error_row(system_one):

@@ -1,10 +1,11 @@
-"""Probes of what users' programs and stored outputs depend on: flags, the API, defaults, request hashes and columns.
+"""Takes snapshots of what users' programs and stored results depend on: flags, API, defaults, hashes and columns.
 
-Each probe returns a dict, which `test_released.py` compares with what a release recorded. To record a release, run:
+A "probe" is a function that returns one such snapshot as a dict. `test_released.py` compares each with the snapshot
+that was recorded for a release. To record a release, run:
 
     python -m tests.pinned.probes > tests/pinned/VERSION.json
 
-An entry leaves a recorded file only when its feature is withdrawn, which the changelog must then say.
+Remove an entry from a recorded file only when its feature is withdrawn, and say so in the changelog.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ from batchrun.io.schema import SCHEMA
 from batchrun.jobs.job import Job
 from batchrun.manifests.manifest import Manifest
 
-# Each of these settings is hashed with each of these values, whether it takes the value or not.
+# A request is hashed for every pair of a setting in SETTING_NAMES and a value in VALUES, including invalid pairs.
 SETTING_NAMES = [
     "system",
     "raw",
@@ -48,12 +49,12 @@ SETTING_NAMES = [
     "ignore_eos",
 ]
 VALUES = [-2, -1, 0, 0.005, 0.5, 2, 3.0, 21, 101, 1025, 2**63, True, "", "low", "text", "all", [3, 1], {}]
-# For these settings, one value has changed its hash since release 0.2.0.
+# These pairs of a setting and a value are skipped, because their hashes have changed since release 0.2.0.
 UNPINNED_VALUES = {
-    "temperature": 0,  # That release gave it a hash of its own. tests/stored has such rows.
-    "max_tokens": "all",  # That release refused it.
-    "rotations": True,  # That release took it for "all".
-    "ignore_eos": 0,  # That release took it for false.
+    "temperature": 0,  # 0.2.0 hashed an explicit 0 differently from the default. tests/stored has such rows.
+    "max_tokens": "all",  # 0.2.0 rejected this value.
+    "rotations": True,  # 0.2.0 treated True as "all".
+    "ignore_eos": 0,  # 0.2.0 treated 0 as False.
 }
 
 QUESTION = {"document": "d", "question": "q"}
@@ -99,7 +100,10 @@ JOB_DEFAULTS = [
 
 
 def flags():
-    """Return, for each flag of each command, how many values it takes, whether it may be repeated, and its choices."""
+    """Describe every flag of every command: whether it takes a value, whether it may be repeated, and its choices.
+
+    Each of these facts is a separate entry, so that a later release can add a choice without changing a recorded entry.
+    """
     entries = {}
     for command_name, command in {"": root_command, **root_command.commands}.items():
         for parameter in command.params:
@@ -115,7 +119,7 @@ def flags():
 def values_taken(parameter):
     if getattr(parameter, "is_flag", False):
         return "none"
-    if getattr(parameter, "_flag_needs_value", False):
+    if getattr(parameter, "_flag_needs_value", False):  # Despite its name, click sets this if the value may be omitted.
         return "optional"
     return "one"
 
@@ -136,17 +140,18 @@ def api():
 
 
 def defaults():
-    """Return each setting's default, under the name by which run records store it."""
+    """Return each setting's default, keyed by the name under which an output folder stores the setting."""
     return {name: option.default for name, option in OPTIONS.items()}
 
 
 def request_hashes():
-    """Return the hashes of many requests, valid or not."""
+    """Return the hashes of many requests, valid or not. If a hash changed, stored answers would be recomputed."""
     entries = {}
     for name in SETTING_NAMES:
         values = list(VALUES)
         if name in UNPINNED_VALUES:
             values.remove(UNPINNED_VALUES[name])
+        # These two settings apply to decisions, which are questions with choices.
         is_for_decisions = name in ("scoring", "rotations")
         record = DECISION if is_for_decisions else QUESTION | {"effort": "auto", "guidance": 1}
         entries[name] = hashes_of([record | {name: value} for value in values], job_defaults={})
@@ -158,9 +163,10 @@ def request_hashes():
 
 
 def hashes_of(records, job_defaults):
-    """Return each record's kind and hash, abbreviated, for an output that an earlier release began.
+    """Return one word per record: the first letter of its request's kind, and the first 7 characters of its hash.
 
-    A bad request shows only as an error, since its hash is that of its message, which may change.
+    The records are parsed with the defaults of releases up to 0.3, as when resuming a job that one of them started.
+    An invalid request has "-error" in place of a hash, because its hash covers the error message, which may change.
     """
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "jobs.jsonl")
@@ -168,9 +174,10 @@ def hashes_of(records, job_defaults):
         job = Job((path,), defaults=job_defaults)
         reading = dataclasses.replace(job.reading, earlier_defaults=True)
         manifest = Manifest([path], reading, lambda warning: None)
-        reader, source = manifest.open(0)
+        reader, source = manifest.open(0)  # This opens the first and only file.
         hashes = []
         for _, record in reader.read_all():
+            # The two 1s are the record's line number and position, which the hash does not cover.
             (request,) = manifest.parser.parse(source, 1, 1, record).requests
             is_error = isinstance(request.query, RowError)
             hashes.append(request.kind[0] + ("-error" if is_error else request.request_hash[:7]))

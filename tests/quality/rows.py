@@ -1,4 +1,4 @@
-"""Builds rows of results with gold values, which are the known right answers, and grades them."""
+"""Test helpers that build result rows and grade them against their gold values (the known right answers)."""
 
 import json
 
@@ -9,11 +9,14 @@ from batchrun.quality import calibration, evaluation
 from batchrun.quality.gold import Gold
 
 ANIMALS = ("cat", "dog", "big_bird")
-SURE_OF_CAT = [0.95, 0.03, 0.02]
+SURE_OF_CAT = [0.95, 0.03, 0.02]  # These are probabilities for ANIMALS.
 
 
 def make_row(request_id, gold, probabilities=None, choices=ANIMALS, **columns):
-    """Return an answered row: a decision if it has probabilities, and else a generation."""
+    """Return a result row with `gold` in its metadata. `columns` override any of its columns.
+
+    With `probabilities`, the row is a decision (a pick among `choices`). Otherwise it is a generation (free text).
+    """
     return dict.fromkeys(SCHEMA.names) | {
         "id": str(request_id),
         "status": "ok",
@@ -32,9 +35,14 @@ def make_table(rows):
 
 
 def grade(rows, read_as=None):
-    """Grade the rows as several tables, so that no metric may depend on which rows come together."""
+    """Compare the rows with their gold values, and return the graded rows by question id.
+
+    `read_as` is the value of --gold-as: "text", "letter", "index" or "number". None detects it from the values.
+    """
     table = make_table(rows)
-    return Gold([], read_as).questions([table[:1], table[1:3], table[3:]])
+    # Split the table unevenly, to catch any metric that depends on how the rows are batched.
+    batches = [table[:1], table[1:3], table[3:]]
+    return Gold([], read_as).questions(batches)
 
 
 def evaluate(rows, read_as=None):

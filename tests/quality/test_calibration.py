@@ -1,7 +1,8 @@
-"""Temperatures and review thresholds, against simulations and slow versions.
+"""Tests calibration against simulated data and simple reference implementations.
 
-A calibration fits a temperature to each question's probabilities. It also finds a confidence threshold above which rows
-need no review, with the "promise" that those rows reach a given precision.
+Calibration uses rows whose right ("gold") answer is known. For each question it makes a "fit": a temperature that
+rescales the probabilities, and a confidence threshold above which rows are accepted without human review. A threshold
+is a statistical "promise" that the accepted rows reach a given precision. It is None if no such promise can be made.
 """
 
 import math
@@ -21,7 +22,7 @@ def softmax(logits):
 
 
 def miscalibrated_rows(question_id, num_rows, temperature):
-    """Return rows whose probabilities become the true ones at this temperature."""
+    """Return rows whose probabilities are well calibrated only after their logits are divided by `temperature`."""
     rng = np.random.default_rng(0)
     logits = 2 * rng.normal(size=(num_rows, 3))
     true_probabilities = softmax(logits)
@@ -40,7 +41,7 @@ def overconfident_rows():
 
 @pytest.fixture(scope="module")
 def fits(overconfident_rows):
-    """The fits of an overconfident question, an underconfident one, and two that have few rows."""
+    """Calibrate an overconfident question (a), an underconfident one (b), and two with few rows (c and d)."""
     rows = overconfident_rows + miscalibrated_rows("b", num_rows=2000, temperature=0.5)
     rows += miscalibrated_rows("c", num_rows=15, temperature=1)
     rows += miscalibrated_rows("d", num_rows=15, temperature=1)
@@ -74,14 +75,15 @@ def test_accepted_rows_reach_the_precision(fits, overconfident_rows):
 
 
 def rows_at_chance(num_rows):
+    """Return rows that are 90% confident, but right only a third of the time."""
     return [make_row(number, number % 3, [0.9, 0.05, 0.05]) for number in range(num_rows)]
 
 
-def test_a_precision_out_of_reach_marks_every_row():
+def test_an_unreachable_precision_marks_every_row_for_review():
     rows = rows_at_chance(60)
     (fit,) = calibrate(grade(rows), precision=0.9).fits
     assert fit.threshold is None
-    corrected = Corrections(fits={None: fit}).applied(make_table(rows))
+    corrected = Corrections(fits={None: fit}).applied(make_table(rows))  # These rows have None as their question id.
     assert corrected["needs_review"].to_pylist() == [True] * 60
 
 
@@ -91,7 +93,9 @@ def test_too_few_rows_are_refused():
 
 
 def test_a_temperature_that_is_worse_on_held_out_rows_is_not_stored():
-    request_ids = sorted(map(str, range(40)), key=content_hash)  # The first half is held out.
+    # Calibration orders the rows by the hash of their ids, and holds out the first half. Here that half is already well
+    # calibrated, while the half that the temperature is fitted on is very overconfident.
+    request_ids = sorted(map(str, range(40)), key=content_hash)
     held_out_golds = ["cat"] * 19 + ["dog"]
     fitted_golds = ["cat", "dog", "big_bird", "dog"] * 5
     golds = held_out_golds + fitted_golds
@@ -102,7 +106,7 @@ def test_a_temperature_that_is_worse_on_held_out_rows_is_not_stored():
 
 
 def simulated_rows(seed, num_rows, accuracy_at):
-    """Return rows that all predict "a", and are correct as often as `accuracy_at` their confidence says."""
+    """Return rows that all predict "a". Each is correct with the probability `accuracy_at(confidence)`."""
     rng = np.random.default_rng(seed)
     confidences = rng.uniform(0.5, 1, num_rows)
     is_wrong = rng.random(num_rows) > accuracy_at(confidences)
@@ -114,9 +118,11 @@ def simulated_rows(seed, num_rows, accuracy_at):
 
 
 def true_precision(fit, accuracy_at):
-    """Return the accuracy of all possible rows that a fit accepts, from the midpoints of 2,000 steps of confidence."""
+    """Return the expected accuracy of the `simulated_rows` that a fit accepts, by numerical integration."""
+    # Take the midpoints of 2,000 equal steps of confidence between 0.5 and 1.
     half_step = 1 / 8000
     confidences = np.linspace(0.5, 1, 2001)[:-1] + half_step
+    # With two options, applying a temperature T raises the odds to the power 1 / T.
     odds_against = 1 / confidences - 1
     calibrated = 1 / (1 + odds_against ** (1 / fit.temperature))
     return accuracy_at(confidences[calibrated >= fit.threshold]).mean()
@@ -142,8 +148,8 @@ def test_the_promised_precision_fails_no_more_often_than_the_confidence_allows(n
             if true_precision(fit, accuracy_at) < 0.8:
                 num_failures += 1
     print(num_promises, "promises and", num_failures, "failures")
-    assert num_failures <= 100
-    assert num_promises > min_promises
+    assert num_failures <= 100  # At 90% confidence, a tenth of the 1,000 trials may break the promise.
+    assert num_promises > min_promises  # Otherwise the test would pass by never making a promise.
 
 
 def calibration_of_correct_rows(num_rows):
@@ -151,6 +157,8 @@ def calibration_of_correct_rows(num_rows):
     return calibrate(grade(rows), precision=0.95)
 
 
+# The test of a threshold has a significance level of 0.025, and 72 is the smallest n with 0.95**n <= 0.025. It uses
+# only the held-out half of the rows, so 144 are needed.
 @pytest.mark.parametrize(("num_rows", "has_threshold"), [(20, False), (142, False), (144, True)])
 def test_a_promise_needs_enough_rows_even_if_all_are_correct(num_rows, has_threshold):
     (fit,) = calibration_of_correct_rows(num_rows).fits

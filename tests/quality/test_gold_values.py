@@ -1,8 +1,10 @@
-"""How gold values are read, and when they are refused.
+"""Tests how gold values (the known right answers) are matched to a question's options, and when they are refused.
 
-A "gold" value is a row's known right answer. A "reading" takes it as an option's text, its letter, its index from 0 or
-its number from 1, and a "tie" arises when several readings fit. The "promise" is a calibration's claim that the rows
-which it accepts reach a given precision.
+A gold value may be an option's text, its letter, its index from 0 or its number from 1. Each of these interpretations
+is called a "reading", and there is a "tie" if several fit equally well. A "decision" is a row that picks among options.
+
+A "review" is an export of the least confident rows, which a person has labelled. It is not a random sample, so it
+cannot support a calibration's "promise" that the rows above its threshold reach a given precision.
 """
 
 import json
@@ -26,11 +28,11 @@ def decision_rows(gold_values, choices, **columns):
 
 
 def labels_read(gold_values, choices, read_as=None, **columns):
-    """Return the labels that each gold value is taken for, joined by "+", or None if it counts as missing."""
+    """Return the option that each gold value is matched to, or None if it is missing. Several are joined by "+"."""
     questions = grade(decision_rows(gold_values, choices, **columns), read_as)
     refuse_unreadable(questions)
     labels_by_id = {}
-    for block in questions[None].decisions:
+    for block in questions[None].decisions:  # The rows have no question id, and are graded in blocks of several rows.
         for index in range(len(block)):
             row = block.row(index)
             labels_by_id[row["id"]] = "+".join(decisions.labels(row, block.gold[index]))
@@ -121,19 +123,21 @@ def test_true_means_yes():
     assert evaluate(rows)["decisions"]["accuracy"] == 1
 
 
-def test_a_row_that_is_not_judged_settles_a_tie():
+def test_a_row_that_is_excluded_from_the_metrics_still_breaks_a_tie():
+    # "_seen" excludes the row from the metrics. But with four options, its label 4 shows that the labels count from 1.
     few_shot_example = make_row(9, None, [0.25] * 4, MATERIALS, metadata=json.dumps({"label": 4, "_seen": True}))
     result = evaluate([*decision_rows([1, 2], MATERIALS), few_shot_example])
     assert result["gold_read_as"] == "number"
     assert result["decisions"]["rows"] == 2
 
 
-def test_another_question_of_the_same_column_settles_a_tie():
+def test_another_question_with_the_same_gold_column_breaks_a_tie():
     rows = decision_rows([1, 4], MATERIALS, question_id="a") + decision_rows([2], MATERIALS, question_id="b")
     assert grade(rows)["b"].read_as == "number"
 
 
-def test_other_questions_that_disagree_settle_no_tie():
+def test_other_questions_that_disagree_do_not_break_a_tie():
+    # Question a must count from 1 and question c from 0, so question b stays ambiguous.
     rows = decision_rows([1, 4], MATERIALS, question_id="a")
     rows += decision_rows([2], MATERIALS, question_id="b")
     rows += decision_rows([0], MATERIALS, question_id="c")
@@ -141,19 +145,20 @@ def test_other_questions_that_disagree_settle_no_tie():
         grade(rows)
 
 
-def test_a_named_reading_leaves_alone_the_questions_that_it_cannot_read():
+def test_an_explicit_reading_is_ignored_for_a_question_that_it_does_not_fit():
     rows = decision_rows([1, 2], MATERIALS, question_id="a") + decision_rows(["Tin"], MATERIALS, question_id="b")
     questions = grade(rows, read_as="number")
     assert [question.read_as for question in questions.values()] == ["number", "text"]
 
 
-def test_one_label_column_is_not_the_gold_of_a_tables_other_questions():
+def test_a_label_column_is_not_gold_for_a_question_whose_options_it_does_not_name():
     rows = decision_rows(["Tin", "b"], choices=["Tin", "b"], question_id="a")
     rows += decision_rows(["Tin", "b"], choices=TRAVEL, question_id="b")
     assert list(grade(rows)) == ["a"]
 
 
 def test_a_questions_gold_column_is_chosen_once():
+    # The column named after the question wins. The second row leaves it empty, and must not fall back on "label".
     rows = [
         make_row(0, None, SURE_OF_CAT, question_id="pet", metadata=json.dumps({"pet": "cat", "label": "dog"})),
         make_row(1, None, SURE_OF_CAT, question_id="pet", metadata=json.dumps({"pet": "", "label": "dog"})),
@@ -166,21 +171,24 @@ def test_a_questions_gold_column_is_chosen_once():
 @pytest.mark.parametrize(
     ("metadata", "has_value"), [({"_gold": None, "label": 1}, False), ({"_gold": "cat"}, True), ({"label": 1}, True)]
 )
-def test_a_row_with_an_empty_task_gold_can_be_reviewed_whatever_its_other_columns(metadata, has_value):
+def test_an_empty_gold_value_from_the_task_overrides_other_columns(metadata, has_value):
+    # "_gold" holds the value that the task file names as gold. Only rows with no gold value are offered for review.
     row = make_row(1, None, metadata=json.dumps(metadata))
     assert Gold([], None).has_value(row) == has_value
 
 
 def graded_with_file(num_sampled, num_in_file, num_unlabelled=1, id_column="batchrun_id"):
-    """Grade rows of which some have a gold value in the manifest, and some in a file, by default a review's.
+    """Grade three groups of rows.
 
-    The model is wrong on the first kind, and correct on the second.
+    `num_sampled` rows have their gold value in the job's input, and the model gets them wrong. `num_in_file` rows have
+    it in a separate gold file, and the model gets them right. `num_unlabelled` rows have none. The gold file counts as
+    a review if its `id_column` is "batchrun_id".
     """
     gold_values = ["dog"] * num_sampled + [None] * (num_in_file + num_unlabelled)
     rows = [make_row(number, value, [0.9, 0.05, 0.05]) for number, value in enumerate(gold_values)]
     ids_in_file = map(str, range(num_sampled, num_sampled + num_in_file))
-    files = {request_id: [{id_column: request_id, "predicted_reviewed": "cat"}] for request_id in ids_in_file}
-    return Gold([], None, files).questions([make_table(rows)])
+    rows_in_file = {request_id: [{id_column: request_id, "predicted_reviewed": "cat"}] for request_id in ids_in_file}
+    return Gold([], None, rows_in_file).questions([make_table(rows)])
 
 
 def test_rows_from_a_review_alone_cannot_be_calibrated():
@@ -191,11 +199,11 @@ def test_rows_from_a_review_alone_cannot_be_calibrated():
 def test_rows_from_a_review_never_support_the_promise():
     calibration = calibrate(graded_with_file(num_sampled=20, num_in_file=400), precision=0.8)
     assert calibration.reviewed_rows == 400
-    assert calibration.fits[0].held_out["rows"] == 10
+    assert calibration.fits[0].held_out["rows"] == 10  # This is half of the 20 sampled rows.
     assert calibration.fits[0].threshold is None
 
 
-def test_a_gold_file_that_is_no_review_supports_the_promise():
+def test_an_ordinary_gold_file_supports_the_promise():
     questions = graded_with_file(num_sampled=0, num_in_file=200, id_column="id")
     assert calibrate(questions, precision=0.8).fits[0].threshold is not None
 
@@ -205,7 +213,7 @@ def test_a_review_of_every_row_supports_the_promise():
     assert calibrate(questions, precision=0.8).fits[0].threshold is not None
 
 
-def test_rows_from_a_review_are_judged_apart():
+def test_rows_from_a_review_are_reported_separately():
     result = evaluation.evaluate(graded_with_file(num_sampled=3, num_in_file=5))
     printed = "\n".join(evaluation.evaluation_lines(result))
     assert "3 decisions: accuracy 0.0%" in printed

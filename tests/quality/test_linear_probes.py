@@ -1,4 +1,4 @@
-"""Linear probes, against a slow ridge regression."""
+"""Tests linear probes, which predict a row's right ("gold") option from a hidden state by ridge regression."""
 
 import numpy as np
 import pytest
@@ -8,12 +8,12 @@ from batchrun.training import ridge
 NUM_ROWS = 90
 HIDDEN_SIZE = 120
 GOLD = np.arange(NUM_ROWS) % 3
-GROUPS = np.arange(NUM_ROWS)
+GROUPS = np.arange(NUM_ROWS)  # Cross-validation keeps a group's rows in one fold. Here each row is its own group.
 
 
 @pytest.fixture(scope="module")
 def states():
-    """Three layers, of which the first is noise, and the other two are equal and tell the gold option."""
+    """Return states of [rows, 3 layers, hidden]. Layer 0 is noise. Layers 1 and 2 are equal and encode the gold."""
     rng = np.random.default_rng(0)
     states = rng.normal(size=(NUM_ROWS, 3, HIDDEN_SIZE))
     states[:, 1] += rng.normal(size=(3, HIDDEN_SIZE))[GOLD]
@@ -26,7 +26,7 @@ def probe(states):
     return ridge.fit(states, GOLD, num_options=3, groups=GROUPS)
 
 
-def test_a_probe_takes_the_lowest_layer_that_tells(probe):
+def test_a_probe_uses_the_lowest_informative_layer(probe):
     assert probe.layer == 1
 
 
@@ -34,13 +34,14 @@ def test_a_probe_is_ridge_regression(probe, states):
     inputs = (states[:, 1] - states[:, 1].mean(axis=0)) / states[:, 1].std(axis=0)
     penalty = HIDDEN_SIZE * probe.strength * np.eye(HIDDEN_SIZE)
     weight = np.linalg.solve(inputs.T @ inputs + penalty, inputs.T @ np.eye(3)[GOLD])
-    expected = inputs @ weight + 1 / 3
+    expected = inputs @ weight + 1 / 3  # The intercept is the mean of the one-hot targets.
     logits = probe.logits(states)
+    # The logits are the regression's scores times a constant. Each row's scores sum to 1, so this divides it out.
     unscaled = logits / logits.sum(axis=1, keepdims=True)
     assert unscaled == pytest.approx(expected, abs=1e-4)
 
 
-def test_cross_validation_predicts_what_the_states_tell(states):
+def test_cross_validation_recovers_the_gold_options(states):
     assert (ridge.cross_validated(states, GOLD, num_options=3, groups=GROUPS) == GOLD).all()
 
 

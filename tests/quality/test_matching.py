@@ -1,4 +1,4 @@
-"""When a generated text matches its gold value."""
+"""Tests the exact-match and F1 metrics, which compare a generated text with its gold value (the right answer)."""
 
 import pytest
 
@@ -17,15 +17,15 @@ def metrics_of_text(text, gold):
         ("C#", "C", False),
         ("18", 18.0, True),
         ("29", "$29.00", True),
-        ("18", "3 * 6 #### 18", True),
-        ("\u22125", "-5", True),
-        ("cafe\u0301", "Café", True),
+        ("18", "3 * 6 #### 18", True),  # GSM8K puts the final answer after "####".
+        ("\u22125", "-5", True),  # U+2212 is the Unicode minus sign.
+        ("cafe\u0301", "Café", True),  # U+0301 is a combining acute accent.
         ("1,000", 1000, True),
-        ("Paris.", {"text": ["Paris"], "answer_start": [3]}, True),
-        ("Lutetia", "['Paris', 'lutetia']", True),
+        ("Paris.", {"text": ["Paris"], "answer_start": [3]}, True),  # This is SQuAD's answer format.
+        ("Lutetia", "['Paris', 'lutetia']", True),  # Any answer in a list is accepted.
     ],
 )
-def test_exact_match_minds_a_numbers_value_and_not_its_spelling(text, gold, is_exact):
+def test_exact_match_compares_numbers_by_value_and_ignores_formatting(text, gold, is_exact):
     assert metrics_of_text(text, gold)["exact_match"] == is_exact
 
 
@@ -52,14 +52,14 @@ def test_exact_match_minds_a_numbers_value_and_not_its_spelling(text, gold, is_e
         ("[]", [], True),
         ('{"answer": "Paris"}', {"text": ["Paris"], "answer_start": [3]}, True),
         ("Yes.", True, True),
-        # A question may have no answer.
+        # An empty list of gold answers marks an unanswerable question, and matches a text that says so.
         ("Unanswerable.", '{"text": [], "answer_start": []}', True),
         ("There is no answer in the text.", [], True),
         ("NOT_FOUND", [], True),
         ("1840", [], False),
         ("No", [], False),
         ("unanswerable", ["1840"], False),
-        # In a formula, every sign counts.
+        # In a formula, spacing and LaTeX markup are ignored, but every mathematical symbol matters.
         ("$x^{2} + 1$", "x^2+1", True),
         ("So it is \\boxed{\\dfrac{1}{2}}.", "1/2", True),
         ("\\left( 3, \\pi \\right)", "(3,\\pi)", True),
@@ -73,7 +73,7 @@ def test_exact_match_minds_a_numbers_value_and_not_its_spelling(text, gold, is_e
         ("A, B", "B", False),
         ("] )", ") ]", False),
         ("?", "!", False),
-        # Marks around an answer, and punctuation in words, do not.
+        # Brackets or emphasis around an answer, and punctuation within words, are ignored.
         ("B", "(B)", True),
         ("**5**", "5", True),
         ("No!", "no", True),
@@ -90,4 +90,5 @@ def test_a_text_is_judged_by_what_it_means(text, gold, is_exact):
 
 def test_an_objects_f1_is_over_its_values():
     metrics = metrics_of_text('{"b": [2, 4], "c": 1, "a": 1}', gold={"a": 1, "b": [2, 3]})
+    # The gold has 3 values and the text has 4. They share 2: "a" is 1, and "b" contains 2.
     assert metrics["f1"] == pytest.approx(2 * 2 / (3 + 4))

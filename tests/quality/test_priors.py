@@ -1,4 +1,4 @@
-"""The batch prior, against a division by NumPy's mean.
+"""Tests the batch prior correction against a direct NumPy implementation.
 
 The prior is each option's mean probability over all rows. Dividing by it removes the model's bias towards an option.
 """
@@ -11,6 +11,7 @@ import pytest
 from batchrun.quality.priors import Priors
 from tests.quality.rows import ANIMALS, make_row, make_table
 
+# These are 300 rows of three probabilities, strongly biased towards the first option.
 PROBABILITIES = np.random.default_rng(0).dirichlet([9, 1, 0.1], 300)
 DIVIDED_BY_MEAN = PROBABILITIES / PROBABILITIES.mean(axis=0)
 
@@ -38,7 +39,7 @@ def test_the_choice_follows_the_corrected_probabilities(corrected):
     assert corrected["choice"].to_pylist() == [ANIMALS[option] for option in DIVIDED_BY_MEAN.argmax(axis=1)]
 
 
-def test_the_prior_has_the_same_bits_in_any_order_of_rows(rows, corrected):
+def test_the_prior_is_bitwise_identical_for_any_order_of_rows(rows, corrected):
     shuffled = make_table(random.Random(0).sample(rows, len(rows)))
     priors = Priors([shuffled[:7], shuffled[7:]])
     assert priors.applied(make_table(rows)).to_pylist() == corrected.to_pylist()

@@ -1,7 +1,10 @@
-"""An export replaces only an untouched export, is as private as its sources, and says why it cannot write.
+"""Tests how an export treats its target file: what it may overwrite, the file's permissions, and write errors.
 
-The "target" is the file that an export writes. batchrun keeps a digest of each export, by which it knows an untouched
-one; a "forgotten" export has none. A "review" is an export of doubtful rows for a person to label.
+An export may overwrite only an earlier export that nobody has edited. batchrun recognises one by the digest that it
+recorded, or by inspecting the content if there is no digest.
+
+A "wide" export is the input table with answer columns appended. A "review" has only its least confident rows, with
+empty columns for a person's labels. The "manifest" is the job's input.
 """
 
 import csv
@@ -45,7 +48,7 @@ def run(folder, *flags):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    """A folder with rows.csv, its task and model, and the complete output rows.results."""
+    """Run a job, and return its folder, which holds rows.csv, task.yaml, the model and the output rows.results."""
     folder = tmp_path_factory.mktemp("finished")
     save_empty_model(folder / "model")
     (folder / "rows.csv").write_text(TABLE)
@@ -58,20 +61,21 @@ def finished(tmp_path_factory):
 def own_cache(tmp_path, monkeypatch):
     """Give each test a cache folder of its own, and the usual umask."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    mask = os.umask(0o022)
+    previous_umask = os.umask(0o022)
     yield
-    os.umask(mask)
+    os.umask(previous_umask)
 
 
 def export(folder, target, file_format=None, **shape):
     """Export the folder's rows.results. The keywords are fields of `Shape`."""
     output = OutputFolder(folder / "rows.results")
+    # A wide export needs the job that was run, to find its input table.
     job = records.last_job(output, given={}) if shape.get("wide") else None
     export_results(output, target, file_format, job, Shape(**shape))
 
 
-def forget(folder):
-    """Make every export look like one of an earlier release, which kept no digests."""
+def delete_digests(folder):
+    """Delete the recorded digests, so that every export looks as if an earlier release had written it."""
     shutil.rmtree(folder / "rows.results/_batchrun/exports", ignore_errors=True)
     shutil.rmtree(os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
@@ -100,7 +104,7 @@ def review_command(folder, target):
 
 
 def fill_in_first_label(review):
-    """Save the review with one label, in the very style in which it was written."""
+    """Add one label to the review, keeping the encoding and quoting that batchrun writes."""
     with review.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     rows[0]["topic_reviewed"] = "cars"
@@ -128,17 +132,17 @@ def test_a_filled_in_review_survives_the_same_command(finished, tmp_path):
     assert review.read_bytes() == filled_in
 
 
-def test_a_filled_in_review_is_kept_though_it_was_forgotten(finished, tmp_path):
+def test_a_filled_in_review_is_kept_even_without_a_digest(finished, tmp_path):
     review = tmp_path / "review.csv"
     export(finished, review, wide=True, review=2)
     fill_in_first_label(review)
-    forget(finished)
+    delete_digests(finished)
     assert_is_kept(finished, review, "'topic_reviewed' has been filled in", wide=True, review=2)
 
 
-@pytest.mark.parametrize("is_known", [True, False])
+@pytest.mark.parametrize("has_digest", [True, False])
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet", "arrow"])
-def test_untouched_exports_of_any_shape_replace_each_other(finished, tmp_path, suffix, is_known):
+def test_untouched_exports_of_any_shape_replace_each_other(finished, tmp_path, suffix, has_digest):
     target = tmp_path / f"out.{suffix}"
     target.touch()
     wide = {"wide": True}
@@ -149,8 +153,8 @@ def test_untouched_exports_of_any_shape_replace_each_other(finished, tmp_path, s
         before = target.read_bytes()
         export(finished, target, **shape)
         assert target.read_bytes() != before
-        if not is_known:
-            forget(finished)
+        if not has_digest:
+            delete_digests(finished)
 
 
 def type_over_label(path):
@@ -163,7 +167,8 @@ def type_over_text(path):
     replace_once(path, pandas.read_csv(path)["gist_text"][1], "a wheel")
 
 
-def fill_own_cell(path):
+def fill_input_cell(path):
+    """Fill in the first row's empty "remark", which is a column of the input table."""
     replace_once(path, '""two""",""', '""two""","check this"')
 
 
@@ -176,16 +181,16 @@ def save_with_another_program(path):
     pandas.read_csv(path).round(2).assign(topic_label="cars").to_csv(path, index=False, encoding="utf-8-sig")
 
 
-@pytest.mark.parametrize("is_known", [True, False])
+@pytest.mark.parametrize("has_digest", [True, False])
 @pytest.mark.parametrize(
-    "edit", [type_over_label, type_over_text, fill_own_cell, add_column, save_with_another_program]
+    "edit", [type_over_label, type_over_text, fill_input_cell, add_column, save_with_another_program]
 )
-def test_an_edited_table_is_kept(finished, tmp_path, edit, is_known):
+def test_an_edited_table_is_kept(finished, tmp_path, edit, has_digest):
     target = tmp_path / "wide.csv"
     export(finished, target, wide=True)
     edit(target)
-    if not is_known:
-        forget(finished)
+    if not has_digest:
+        delete_digests(finished)
     assert_is_kept(finished, target, wide=True)
 
 
@@ -199,13 +204,13 @@ def test_a_file_that_was_never_an_export_is_kept(finished, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_export_of_older_answers_is_replaced_though_it_was_forgotten(tmp_path, finished):
+def test_an_export_of_older_answers_is_replaced_even_without_a_digest(tmp_path, finished):
     for name in ("rows.csv", "task.yaml"):
         shutil.copy(finished / name, tmp_path)
     shutil.copytree(finished / "model", tmp_path / "model")
     target = tmp_path / "wide.csv"
     export(finished, target, wide=True)
-    forget(finished)
+    delete_digests(finished)
     replace_once(tmp_path / "task.yaml", "gist: Say it briefly", "summary: Sum it up")
     (tmp_path / "rows.csv").write_text(TABLE.replace("soup", "stew") + "4,a van,\n")
     run(tmp_path, "--manifest", "rows.csv", "--task", "task.yaml")
@@ -219,6 +224,7 @@ def test_a_confidence_that_is_the_same_by_chance_is_no_sign_of_editing(tmp_path)
         (tmp_path / name).write_text("".join(lines))
         return tmp_path / name
 
+    # A different label with the same confidence suggests an edit, but only if most rows have the same confidence.
     new = table("new", ("food", 0.5), ("food", 0.6), ("cars", 0.7))
     one_same_confidence = table("rerun", ("cars", 0.5), ("food", 0.8), ("cars", 0.9))
     two_same_confidences = table("edited", ("cars", 0.5), ("food", 0.6), ("cars", 0.9))
@@ -237,8 +243,8 @@ def test_a_confidence_that_is_the_same_by_chance_is_no_sign_of_editing(tmp_path)
         ("s3://bucket/in", ["s3://bucket/in/deep/b.csv"], ["s3://bucket/inner.csv", "gs://bucket/in/b.csv"]),
     ],
 )
-def test_a_target_must_not_join_the_manifest(tmp_path, monkeypatch, manifest, refused, allowed):
-    home = tmp_path / "run [1]"
+def test_a_target_must_not_match_the_manifests_folder_or_pattern(tmp_path, monkeypatch, manifest, refused, allowed):
+    home = tmp_path / "run [1]"  # The brackets must not be taken for a glob pattern.
     (home / "in/deep").mkdir(parents=True)
     (home / "in/a.csv").write_text("id,prompt\n1,p\n")
     (home / "link").symlink_to("in")
@@ -253,6 +259,7 @@ def test_a_target_must_not_join_the_manifest(tmp_path, monkeypatch, manifest, re
 
 
 def test_a_target_must_not_be_read_by_the_job_or_by_its_first_pass(finished, tmp_path):
+    # This job's manifest is the output of the `finished` job, which is therefore its "first pass".
     question = {"question": "Q", "choices": ["a", "b"], "examples": "gold.csv", "head": "head.safetensors"}
     questions = {"a": question, "b": {"question": "Q", "json_schema": "schema.json"}}
     (tmp_path / "second.json").write_text(json.dumps({"document": "{{ text }}", "questions": questions}))
@@ -263,7 +270,7 @@ def test_a_target_must_not_be_read_by_the_job_or_by_its_first_pass(finished, tmp
     job = job_from({"manifest": finished / "rows.results"} | flags)
     refused = [path for path in tmp_path.iterdir() if path.is_file()]
     refused += [finished / "rows.csv", finished / "task.yaml", finished / "rows.results/new.arrow"]
-    assert len(refused) == 9
+    assert len(refused) == 9  # Six files are in tmp_path, and three belong to the first pass.
     for target in refused:
         with pytest.raises(Refusal, match="name another"):
             check_target(target, [job])
@@ -272,6 +279,7 @@ def test_a_target_must_not_be_read_by_the_job_or_by_its_first_pass(finished, tmp
 
 @pytest.mark.parametrize(("has_task", "document", "other"), [(True, "a.csv", "b.csv"), (False, "b.csv", "a.csv")])
 def test_a_target_must_not_be_a_document_that_a_row_names(tmp_path, has_task, document, other):
+    # The row's own document_path is b.csv. The task overrides it with a.csv, since `~` joins strings in Jinja.
     (tmp_path / "rows.csv").write_text("name,document_path,question\na,b.csv,Q\n")
     (tmp_path / "task.yaml").write_text("document_path: name ~ '.csv'\nquestion: Q\n")
     for name in ("a.csv", "b.csv"):
@@ -328,7 +336,7 @@ def test_an_old_target_keeps_its_mode_and_a_link_is_followed(finished, tmp_path,
 
 def test_a_read_only_folder_is_refused(finished, tmp_path, monkeypatch):
     tmp_path.chmod(0o555)
-    if os.geteuid() == 0:  # Modes do not bind root.
+    if os.geteuid() == 0:  # Root ignores file permissions, so simulate them.
         real_access = os.access
 
         def access(path, mode):
@@ -351,7 +359,7 @@ def test_a_disk_that_fills_while_rows_are_sorted_gives_a_message(finished, tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [["--wide"], ["--manifest-order"], []])
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "arrow"])
-class TestAFullDiskGivesOneLine:
+class TestAFullDiskGivesAOneLineError:
     @pytest.fixture
     def command(self, finished, flags, suffix):
         return ["export", "--output", finished / "rows.results", *flags, "--format", suffix]
@@ -375,7 +383,7 @@ class TestAFullDiskGivesOneLine:
 
 @pytest.mark.slow
 def test_a_remote_file_that_was_edited_is_kept(finished):
-    files = {}
+    files = {}  # `stores` serves this dict as a fake S3 bucket.
     with stores(files) as env:
         command = ["export", "--output", finished / "rows.results", "--to", "s3://bucket/out.csv"]
         run_command(*command, env=env)

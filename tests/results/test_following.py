@@ -1,7 +1,7 @@
-"""Answers, review labels and overlays stay with their text when a table without ids is edited.
+"""Tests that answers, review labels and overlays stay attached to the right text when a table without ids is edited.
 
 In such a table a row's id is its position, which edits change. A "review" is an export in which a person fills in the
-right labels. An "overlay" is a second output whose answers replace the first's in an export.
+right ("gold") labels. An "overlay" is a second job's output, whose answers replace the first job's in an export.
 """
 
 import csv
@@ -30,7 +30,7 @@ class Project:
         self.task.write_text(TASK % "Which team")
 
     def write(self, texts, **more_columns):
-        # The second column lets `evaluate --by` show which text each label was counted for.
+        # The "about" column repeats the text, so that `evaluate --by about` reports each text's labels separately.
         write_csv(self.table, [{"text": text, "about": text, **more_columns} for text in texts])
 
     def run(self, *flags):
@@ -46,7 +46,10 @@ class Project:
         return [json.loads(line) for line in self.read("export", "--wide", *flags).stdout.splitlines()]
 
     def fill_in_review(self, count, label_of, without_column=None):
-        """Export a review, label each of its rows, and return the labels by text."""
+        """Export a review of `count` rows, label each with `label_of(row)`, and return the labels by text.
+
+        `without_column` names a column to delete from the review.
+        """
         self.read("export", "--review", count, "--to", self.review)
         with self.review.open(encoding="utf-8-sig", newline="") as file:
             rows = list(csv.DictReader(file))
@@ -60,7 +63,7 @@ class Project:
         return labels
 
     def labels_counted(self):
-        """Return, by text, the gold values that `evaluate` used."""
+        """Return a dict from each text to the list of gold labels that `evaluate` used for it."""
         metrics = json.loads(self.read("evaluate", "--gold-file", self.review, "--by", "about", "--json").stdout)
         return {text: gold_values(group) for text, group in metrics["groups"].items()}
 
@@ -82,13 +85,13 @@ def write_csv(path, rows):
 
 
 def edited(texts, edit, rng):
-    """Return the texts sorted, or with a few inserted, deleted or duplicated."""
+    """Return a copy of the texts after one kind of edit: "sort", "insert", "delete" or "duplicate"."""
     texts = list(texts)
     if edit == "sort":
         texts.sort(reverse=rng.random() < 0.5)
     for _ in range(rng.randint(1, 3)):
         if edit == "insert":
-            texts.insert(rng.randrange(3), f"text {rng.randrange(60)}")  # It may be one that was deleted.
+            texts.insert(rng.randrange(3), f"text {rng.randrange(60)}")  # This may restore a deleted text.
         elif edit == "delete":
             del texts[rng.randrange(len(texts))]
         elif edit == "duplicate":
@@ -101,16 +104,17 @@ def project(tmp_path, quick_job):
     return Project(tmp_path, quick_job.model)
 
 
-@pytest.mark.parametrize("seed", quick(1, range(4)))
-def test_no_edit_computes_an_answer_again_or_moves_a_label(project, seed):
+@pytest.mark.parametrize("seed", quick(1, range(4)))  # Every seed but the first is marked as slow.
+def test_edits_neither_recompute_answers_nor_move_labels(project, seed):
     rng = random.Random(seed)
     texts = [f"text {number}" for number in rng.sample(range(60), 24)]
     project.write(texts)
     project.run()
+    # The stand-in model derives its confidence from the request, so the confidence identifies an answer.
     answers = {row["text"]: row["team_confidence"] for row in project.wide()}
     labels = project.fill_in_review(12, lambda row: rng.choice(TEAMS))
 
-    num_repeats = 1 if seed == 0 else 3
+    num_repeats = 1 if seed == 0 else 3  # Keep seed 0 short, since it runs with the quick tests.
     edits = ["sort", "insert", "delete", "duplicate"] * num_repeats
     rng.shuffle(edits)
     for edit in edits:
@@ -129,12 +133,14 @@ def test_no_edit_computes_an_answer_again_or_moves_a_label(project, seed):
         assert project.labels_counted() == {text: [label] for text, label in labels.items() if text in texts}
 
 
+# A review row is matched by its text or by the digest in "batchrun_content", and either one alone must be enough.
+# Earlier releases wrote no digest.
 @pytest.mark.parametrize(
     "missing_column",
     ["batchrun_content", pytest.param("text", marks=pytest.mark.slow)],
     ids=["an earlier release's", "no text"],
 )
-def test_labels_outlast_a_new_wording_and_a_new_column(project, missing_column):
+def test_labels_survive_a_reworded_question_and_a_new_column(project, missing_column):
     texts = [f"text {number}" for number in range(10)]
     project.write(texts)
     project.run()
@@ -150,7 +156,7 @@ def test_labels_outlast_a_new_wording_and_a_new_column(project, missing_column):
     assert project.labels_counted() == {text: [label] for text, label in labels.items()}
 
 
-def test_positions_alone_are_refused_once_the_table_has_changed(project):
+def test_labels_with_only_row_numbers_are_refused_once_the_table_has_changed(project):
     project.write(["a", "b", "c"])
     project.run()
     write_csv(project.review, [{"id": 1, "team": "billing"}])
@@ -168,11 +174,12 @@ def test_labels_follow_the_requests_of_a_plain_manifest(quick_job, tmp_path):
     project = Project(tmp_path, quick_job.model)
     project.output = quick_job.output
     project.review = tmp_path / "review.jsonl"
-    sheet = [json.loads(line) for line in project.read("export", "--review", 3).stdout.splitlines()]
-    write_jsonl(project.review, [row | {"predicted_reviewed": "returns"} for row in sheet])
+    review_rows = [json.loads(line) for line in project.read("export", "--review", 3).stdout.splitlines()]
+    # For a question without an id, the reviewer's column is called "predicted_reviewed".
+    write_jsonl(project.review, [row | {"predicted_reviewed": "returns"} for row in review_rows])
     quick_job.write([record | {"note": 1} for record in records[::-1]])
     quick_job.run()
-    assert project.labels_counted() == {row["question"]: ["returns"] for row in sheet}
+    assert project.labels_counted() == {row["question"]: ["returns"] for row in review_rows}
 
 
 @pytest.mark.parametrize("source", ["the first pass", pytest.param("another file", marks=pytest.mark.slow)])
@@ -186,12 +193,12 @@ def test_an_overlay_follows_its_texts(project, tmp_path, source):
     if source == "another file":
         manifest = tmp_path / "doubtful.csv"
         write_csv(manifest, [{"text": "text 2"}, {"text": "text 1"}])
-    larger = tmp_path / "larger"
-    arguments = ["--manifest", manifest, "--task", second_task, "--model", project.model, "--output", larger]
+    overlay = tmp_path / "larger"  # The name appears in the export's "team_answered_by" column.
+    arguments = ["--manifest", manifest, "--task", second_task, "--model", project.model, "--output", overlay]
     run_command(*arguments, command=STAND_IN)
 
     def overlaid():
-        rows = project.wide("--overlay", larger)
+        rows = project.wide("--overlay", overlay)
         return {row["text"]: row["team_confidence"] for row in rows if row["team_answered_by"] == "larger"}
 
     before = overlaid()

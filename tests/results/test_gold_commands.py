@@ -1,7 +1,7 @@
-"""Gold values, calibrations and comparisons, through the real commands.
+"""Tests gold values, calibration and the comparison of two outputs, mostly by running the real commands.
 
-A "gold" value is a row's known right answer. A "tie" arises when the gold values can be read in two ways, as with
-numbers that may count from 0 or from 1.
+A "gold" value is a row's known right answer. There is a "tie" when the gold values can be read in two ways, as with
+numbers that may count from 0 or from 1. A "review" is an export of rows without a gold value, for a person to label.
 """
 
 import csv
@@ -40,7 +40,7 @@ def records_of(name):
 
 
 def text_matched_by(regex):
-    """Return the one text that a regex of escaped literals matches."""
+    """Return the only text that a regex of escaped literals matches. The fixtures force a reply with such a regex."""
     return re.sub(r"\\(.)", r"\1", regex, flags=re.DOTALL)  # Drop the backslash of each escape.
 
 
@@ -51,8 +51,9 @@ def test_maths_answers_match_their_gold_values():
         assert is_match == (record["should_match"] == "yes"), reply
 
 
-def test_no_answer_matches_the_gold_of_an_unanswerable_question():
+def test_replies_match_their_gold_even_if_the_question_is_unanswerable():
     for record in records_of("no-answer.jsonl"):
+        # These regexes have no special characters, so each is the reply itself.
         is_match, f1 = match_of(record["regex"], json.dumps(record["answers"]).encode())
         assert is_match
         assert f1 == 1
@@ -88,7 +89,11 @@ def test_the_commands_refuse_a_tie_and_unreadable_gold(quick_job, tmp_path):
 
 
 def examples_of(folder, labels, answer_form=None, **task_keys):
-    """Return, by their texts, the answers of three few-shot examples that a task draws from rows with these labels."""
+    """Make a task that takes three few-shot examples from rows with these labels, and return {text: answer} for them.
+
+    `answer_form` holds the question's keys that constrain its answer. The default is a choice among MATERIALS, for
+    which an example's answer is a tuple of option indices.
+    """
     rows = [{"text": f"t{number}", "label": label} for number, label in enumerate(labels)]
     manifest = write_jsonl(folder / "rows.jsonl", rows)
     question = {"question": "?", "gold": "label", "examples": {"from": "rows.jsonl", "n": 3}}
@@ -99,17 +104,17 @@ def examples_of(folder, labels, answer_form=None, **task_keys):
 
 
 @pytest.mark.parametrize("labels", [[1, 2, 3], [-1, 0, 1]])
-def test_examples_never_teach_a_guessed_label(tmp_path, labels):
+def test_examples_with_ambiguous_labels_are_refused(tmp_path, labels):
     with pytest.raises(Refusal, match="--gold-as"):
         examples_of(tmp_path, labels)
 
 
-def test_gold_as_says_how_the_labels_of_examples_count(tmp_path):
+def test_gold_as_says_whether_example_labels_count_from_0_or_1(tmp_path):
     assert examples_of(tmp_path, [1, 2, 3], gold_as="number") == {"t0": (0,), "t1": (1,), "t2": (2,)}
 
 
-def test_a_late_row_shows_how_the_labels_of_examples_count(tmp_path):
-    labels = [1, 2, 3] + [3] * 1000 + [4]
+def test_a_late_row_resolves_ambiguous_example_labels(tmp_path):
+    labels = [1, 2, 3] + [3] * 1000 + [4]  # With four choices, the final 4 shows that the labels count from 1.
     assert examples_of(tmp_path, labels).keys() == {"t0", "t1", "t2"}
 
 
@@ -119,7 +124,8 @@ def test_an_example_under_a_schema_shows_the_whole_value(tmp_path):
     assert json.loads(answer) == value
 
 
-def test_a_pooled_calibration_follows_its_rows_and_minds_each_question(quick_job, tmp_path):
+def test_a_pooled_calibration_survives_edited_rows_but_not_a_reworded_question(quick_job, tmp_path):
+    # Twelve rows are too few to calibrate a question by itself, so the ten questions are pooled into a single fit.
     job = quick_job
     rows = [{"text": f"t{n}", "label": MATERIALS[n % 4]} for n in range(12)]
     questions = {f"q{n}": {"question": f"Number {n}?", "choices": MATERIALS, "gold": "label"} for n in range(10)}
@@ -132,14 +138,16 @@ def test_a_pooled_calibration_follows_its_rows_and_minds_each_question(quick_job
 
     fits_after_run(rows)
     run_command("calibrate", "--output", job.output)
-    corrected = [{"text": "new"}, *reversed(rows[1:]), {"text": "t0, corrected"}]
-    assert fits_after_run(corrected).keys() == questions.keys()
+    edited_rows = [{"text": "new"}, *reversed(rows[1:]), {"text": "t0, corrected"}]
+    assert fits_after_run(edited_rows).keys() == questions.keys()
     questions["q7"]["question"] = "Reworded?"
     with pytest.raises(Refusal, match="calibrate` again"):
-        fits_after_run(corrected)
+        fits_after_run(edited_rows)
 
 
 class TestComparisonOfSortedTables:
+    """Without ids, `evaluate --compare` must pair the rows of two outputs by their content, not their position."""
+
     ROWS = tuple({"text": f"t{number}", "label": MATERIALS[number % 4]} for number in range(40))
 
     @pytest.fixture(scope="class")
@@ -214,7 +222,8 @@ def test_one_questions_gold_column_is_not_guessed_for_another(quick_job, tmp_pat
     assert reviewed_ids(quick_job, tmp_path / "review.csv") == ["1", "2"]
 
 
-def test_a_column_that_only_has_a_gold_name_keeps_no_row_from_a_review(quick_job, tmp_path):
+def test_a_guessed_gold_column_excludes_a_row_from_review_only_if_it_names_an_option(quick_job, tmp_path):
+    # "Answer" is a usual name for a gold column, but only the second row's value is one of the options.
     answers = ["It came late", "yes", None]
     quick_job.write({"text": f"t{number}", "Answer": answer} for number, answer in enumerate(answers))
     quick_job.run("--task", write_task(tmp_path / "t.yaml", {"angry": {"question": "?", "choices": ["yes", "no"]}}))
@@ -225,6 +234,7 @@ def test_a_gold_file_that_contradicts_itself_is_refused(quick_job, tmp_path):
     quick_job.write([{"id": "a", "text": "a"}, {"id": "b", "text": "b"}])
     quick_job.run("--task", write_task(tmp_path / "t.yaml", {"q": {"question": "?", "choices": MATERIALS}}))
     gold_file = tmp_path / "gold.csv"
+    # Repeating a row in another letter case, or with an empty value, is not a contradiction.
     gold_file.write_text("id,q_reviewed\na,Tin\nb,Wood\na,tin\na,\n")
     assert evaluated(quick_job.output, "--gold-file", gold_file)["decisions"]["rows"] == 2
 

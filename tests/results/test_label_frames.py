@@ -1,4 +1,7 @@
-"""`batchrun.label` takes any frame, gives its columns back as they were, and never returns another call's labels."""
+"""Tests `batchrun.label`, which runs a task over a pandas DataFrame or an Arrow table and appends the answers.
+
+It must accept columns of any type, return them unchanged, and never return the answers of a concurrent call.
+"""
 
 import datetime
 import threading
@@ -23,7 +26,8 @@ TEXTS = ["the rent", "a river"]
 
 @pytest.fixture
 def label(tmp_path, monkeypatch):
-    """`batchrun.label` with the stand-in engine, whose answer is a hash of the request."""
+    """Return `batchrun.label` with a fake model, whose answer is a hash of the request."""
+    # The fake worker is forked from a server that has already done the slow imports. No fault is injected here.
     worker = [*warm_client("stand-ins"), "tests.support.faulty_worker"]
     monkeypatch.setattr("batchrun.jobs.workers.process.WORKER_COMMAND", worker)
     model = save_empty_model(tmp_path / "model")
@@ -31,7 +35,7 @@ def label(tmp_path, monkeypatch):
 
 
 def unusual_frame():
-    """Return two rows whose columns, names and index are all awkward for Arrow."""
+    """Return a frame of two rows whose column types, column names and index are all hard to convert to Arrow."""
     ids = [uuid.UUID(int=1), uuid.UUID(int=2)]
     frame = pandas.DataFrame(
         {
@@ -74,9 +78,9 @@ def unusual_frame():
 def test_unused_columns_of_any_type_change_nothing_and_come_back(label, tmp_path):
     frame = unusual_frame()
     labelled = label(frame, output=tmp_path / "out")
-    num_own_columns = len(frame.columns)
-    assert list(labelled.columns[num_own_columns:]) == ["gist_text", "gist_truncated"]
-    pandas.testing.assert_frame_equal(labelled.iloc[:, :num_own_columns], frame)
+    num_input_columns = len(frame.columns)
+    assert list(labelled.columns[num_input_columns:]) == ["gist_text", "gist_truncated"]
+    pandas.testing.assert_frame_equal(labelled.iloc[:, :num_input_columns], frame)
     assert labelled.attrs == frame.attrs
     stored_ids = batchrun.read_results(tmp_path / "out")["id"].to_pylist()
     assert sorted(stored_ids) == [str(value) for value in frame["id"]]
@@ -89,14 +93,15 @@ def test_unused_columns_of_any_type_change_nothing_and_come_back(label, tmp_path
     assert again["gist_text"].to_pylist() == list(labelled["gist_text"])
 
 
-def test_used_columns_show_as_pandas_shows_them(label, tmp_path):
+def test_a_template_formats_cells_as_pandas_prints_them(label, tmp_path):
     task = TASK | {"id": "price", "document": "{{ band }} {{ span }} {{ month }} {{ broken }}"}
     labelled = label(unusual_frame()[:1], task, output=tmp_path / "out")
+    # Equal answers mean equal prompts. The lone surrogate in "broken" must become the replacement character U+FFFD.
     as_text = pandas.DataFrame({"id": ["1.50"], "text": ["(0, 10] (0, 1] 2024-01 half \ufffd"]})
     assert label(as_text, output=tmp_path / "out")["gist_text"][0] == labelled["gist_text"].iloc[0]
 
 
-def test_levels_of_columns_stay_levels(label):
+def test_multi_index_columns_are_preserved(label):
     columns = pandas.MultiIndex.from_tuples([("score", "mean"), ("score", "max")], names=["what", "how"])
     frame = pandas.DataFrame([[1, 2], [3, 4]], index=pandas.Index(TEXTS, name="text"), columns=columns)
     labelled = label(frame)
@@ -113,32 +118,33 @@ def test_calls_with_one_output_take_turns(label, tmp_path):
     frames = [pandas.DataFrame({"text": [text]}) for text in TEXTS]
     both_are_ready = threading.Barrier(2)
 
-    def label_with_the_other(frame):
+    def label_concurrently(frame):
         both_are_ready.wait()
         return label(frame, output=tmp_path / "out")["gist_text"][0]
 
     with ThreadPoolExecutor(2) as pool:
-        together = list(pool.map(label_with_the_other, frames))
+        together = list(pool.map(label_concurrently, frames))
     assert together == list(label(pandas.concat(frames))["gist_text"])
 
 
-def test_without_locks_a_call_that_was_disturbed_is_refused(label, tmp_path, monkeypatch):
-    def has_no_locks(*_):
+def test_without_file_locks_a_call_is_refused_if_another_used_its_output(label, tmp_path, monkeypatch):
+    def unsupported_flock(*_):
         raise OSError("Function not implemented")
 
     run_job = label_module.run_job
 
     def run_after_another_call(job, signals):
+        """Let a second call use the same output just before the first call's job starts."""
         monkeypatch.setattr(label_module, "run_job", run_job)
         label(pandas.DataFrame({"text": ["other", "texts"]}), output=tmp_path / "out")
         return run_job(job, signals)
 
-    monkeypatch.setattr(label_module.fcntl, "flock", has_no_locks)
+    monkeypatch.setattr(label_module.fcntl, "flock", unsupported_flock)
     monkeypatch.setattr(label_module, "run_job", run_after_another_call)
     with pytest.raises(batchrun.Refusal, match="give each table an output of its own"):
         label(pandas.DataFrame({"text": TEXTS}), output=tmp_path / "out")
 
 
-def test_a_refusal_names_no_copy_of_the_table(label):
+def test_an_error_says_the_table_instead_of_the_path_of_its_internal_copy(label):
     with pytest.raises(batchrun.Refusal, match=r"^the table has no column"):
         label(pandas.DataFrame({"other": ["a"]}))

@@ -1,6 +1,7 @@
-"""The tutorial's commands as they are printed, and the export and the report of a table with awkward text.
+"""Runs the commands of the labelling tutorial, and tests exports and HTML reports of a table that has hostile text.
 
-A "wide" table is an export with one row for each row of the input, and columns for every question's answer.
+A "wide" table is an export with one row for each row of the input, and columns for every question's answer. "Gold" rows
+are those whose right answer is known.
 """
 
 import csv
@@ -23,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def tutorial_commands():
-    """Return the words of each command in the tutorial's first shell block."""
+    """Return each command in the tutorial's first shell block, as a list of arguments."""
     page = (ROOT / "docs" / "start" / "labelling.md").read_text()
     script = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]
     lines = script.replace("\\\n", "").splitlines()  # A backslash continues a command on the next line.
@@ -38,7 +39,7 @@ def test_the_tutorial_takes_at_most_five_batchrun_commands():
 
 @pytest.fixture(scope="module")
 def tutorial(tmp_path_factory, tiny_model):
-    """The folder in which the tutorial has run. Its file `printed` holds the commands' standard output."""
+    """Run the tutorial in a new folder, and return the folder. The file `printed` there holds the standard output."""
     folder = tmp_path_factory.mktemp("tutorial")
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("*.results"))
     printed = ""
@@ -98,7 +99,7 @@ questions:
 """
 
 
-def test_the_calibration_of_another_question_is_not_applied_in_silence(tutorial, tiny_model):
+def test_an_export_refuses_a_calibration_that_was_fitted_on_another_question(tutorial, tiny_model):
     output = shutil.copytree(tutorial / "requests.results", tutorial / "again.results")
     task = tutorial / "other.yaml"
     task.write_text(ANOTHER_QUESTION)
@@ -114,14 +115,17 @@ HOSTILE = '=1+1 </td><script>document.title="broken"</script><img src=x>'
 
 @pytest.fixture(scope="module")
 def hostile_output(tmp_path_factory, tiny_model):
-    """Four questions about three rows. The second row has no text, and --limit cuts the third's last question."""
+    """Ask four questions about three rows, and return the output folder.
+
+    The second row has no text, so its four requests are errors. The limit of 11 leaves the last request unanswered.
+    """
     folder = tmp_path_factory.mktemp("hostile")
     columns = {
         "id": [HOSTILE, "2", "3"],
         "document": [HOSTILE, None, "the"],
         "label": [HOSTILE, "b", "b"],
         "n": pa.array([-5, 6, 7], pa.int8()),
-        "w_text": ["x", "x", "x"],  # The name that question w's answers would take.
+        "w_text": ["x", "x", "x"],  # This name clashes with the export's column for the answers to question "w".
     }
     pyarrow.parquet.write_table(pa.table(columns), folder / "t.parquet")
     questions = [
@@ -187,7 +191,7 @@ def test_an_export_does_not_overwrite_the_questions(hostile_output):
     assert "manifest" in refused.stderr
 
 
-# This page loads the report at a phone's width, and replaces its own body with what it finds there.
+# This page loads the report in a frame as narrow as a phone, and replaces its own body with JSON facts about it.
 INSPECTING_PAGE = """<iframe src="report.html" width="380" onload="const page = this.contentDocument;
 document.body.textContent = JSON.stringify({
     title: page.title,
@@ -211,7 +215,7 @@ BROWSER_FLAGS = [
 
 @pytest.fixture(scope="module")
 def report_in_browser(hostile_output, tmp_path_factory):
-    """What INSPECTING_PAGE finds in the report, in a real browser."""
+    """Open the report in a real browser, and return the facts that INSPECTING_PAGE collects."""
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if browser is None and not os.environ.get("BATCHRUN_REQUIRE_BROWSER"):
         pytest.skip("needs Chromium")
@@ -249,7 +253,7 @@ def test_the_report_has_every_section(report_in_browser):
         "Reliability",
         "Accuracy against coverage",
         "Least certain rows",
-        "missing_field",
+        "missing_field",  # Each error code gets a heading.
         "Identity",
     }
     assert sections <= set(report_in_browser["headings"])

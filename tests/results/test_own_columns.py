@@ -1,7 +1,7 @@
-"""The user's own columns come back as given in every format, as other readers see them.
+"""Tests that the input table's columns survive an export to every format, when read back by other libraries.
 
-"Own" columns are those of the input table, which a wide export repeats beside the answers. A "next pass" is a job that
-reads such an export as its manifest.
+These are called the user's "own" columns, and a "wide" export repeats them beside the answers. A job's input table is
+its "manifest". A "next pass" is a second job that takes the first job's wide export as its manifest.
 """
 
 import csv
@@ -33,6 +33,7 @@ from tests.support.manifests import read
 CASES = Path(__file__).parents[1] / "fixtures" / "field-cases"
 # A spreadsheet would take these for formulas, so a CSV export puts an apostrophe before them.
 FORMULAS = ["=1+1", "@ann hi", "+44 20 79", "- fast", "-1-2", " =A1", "\tx", "\uff1d1", "'=1", "''-5"]
+# These get no apostrophe, although many look like formulas or are easy to corrupt in other ways.
 HARMLESS = ["-1.5e-05", "-.5", "-5%", "-1,234.50", "+3", "-", "007", "7", "  indented", "after ", "'tis", "n/a", "null"]
 HARMLESS += ['say "hi", go', "a\r\nb\rc\n", "a, b;\tc", "é日本😀", "<r>&</r>", "_x0041_", "bell\a", "#N/A", "C:\\new"]
 TEXTS = FORMULAS + HARMLESS
@@ -63,9 +64,9 @@ def manifest_of(*paths):
 
 
 def exported(writer, *paths):
-    """Return a file with the manifest's columns and two that stand for a question's.
+    """Export the tables at `paths` with two dummy answer columns appended, and return the result as an in-memory file.
 
-    `writer` is the name of a format, or a function that writes one.
+    `writer` is the name of a format, or a function like those in WRITERS.
     """
     own_columns = OwnColumns(manifest_of(*paths))
     answer_fields = [pa.field("q_label", pa.string()), pa.field("q_confidence", pa.float64())]
@@ -113,12 +114,13 @@ def rows_of_parquet(file):
 
 def rows_of_xlsx(file):
     sheet = openpyxl.load_workbook(file).active
-    assert {cell.data_type for row in sheet for cell in row} <= {"s", "n"}  # Text and numbers, so no formula.
+    assert {cell.data_type for row in sheet for cell in row} <= {"s", "n"}  # Only strings and numbers, no formulas.
     names, *rows = [unescaped(values) for values in sheet.values]
     return without_answers(dict(zip(names, row, strict=True)) for row in rows)
 
 
 def unescaped(values):
+    """Decode the escapes with which a workbook stores special characters, such as _x0007_."""
     return [unescape(value) if isinstance(value, str) else value for value in values]
 
 
@@ -136,13 +138,13 @@ def as_csv_cell(value):
     """Return the text that a CSV export should have for a value."""
     if isinstance(value, list | dict):
         return json.dumps(value, separators=(",", ":"))
-    if value in FORMULAS or value == "=1":
+    if value in FORMULAS or value == "=1":  # "=1" is the one other formula in VALUE_POOLS.
         return f"'{value}"
     return "" if value is None else str(value)
 
 
 def as_xlsx_cell(value):
-    """Return what a workbook should have for a value. Its numbers keep only 15 digits."""
+    """Return the cell that a workbook should have for a value. Excel keeps 15 digits, so longer integers are text."""
     has_too_many_digits = type(value) is int and value >= 10**15
     if isinstance(value, list | dict) or has_too_many_digits:
         return as_csv_cell(value)
@@ -195,10 +197,12 @@ def test_values_of_json_lines_survive(tmp_path, seed):
         for row in rng.sample(original, rng.choice([8, 12])):
             row[name] = rng.choice(values)
     path = write_jsonl(tmp_path / "t.jsonl", original)
+    # Tabular formats have a null where a JSON record lacks a key.
     empty_row = dict.fromkeys("nabcdefghij")
     filled = [empty_row | row for row in original]
 
-    def as_json(rows):  # To Python, 1 equals 1.0 and True.
+    def as_json(rows):
+        """Serialise the rows for a strict comparison, because Python's == treats 1, 1.0 and True as equal."""
         return json.dumps(rows, sort_keys=True)
 
     assert as_json(rows_of_jsonl(exported("jsonl", path))) == as_json(original)
@@ -278,29 +282,30 @@ def test_ragged_and_padded_rows_keep_their_cells(tmp_path):
 @pytest.mark.parametrize(
     ("names", "rows", "message"),
     [
+        # Excel counts UTF-16 code units, so each emoji is two characters.
         (["a"], [["x"], ["😀" * 16_384]], "row 2 has 32,768 characters in the column 'a'"),
         (["a"], [[1]] * 3, "more than the 2 rows"),
         (["a"] * 16_385, [], "16,385 columns"),
     ],
 )
 def test_what_a_sheet_cannot_hold_is_refused(monkeypatch, names, rows, message):
-    monkeypatch.setattr(xlsx, "MAX_ROWS", 3)
+    monkeypatch.setattr(xlsx, "MAX_ROWS", 3)  # The header takes one of these rows.
     with pytest.raises(Refusal, match=f"{message}.*export to CSV"):
         xlsx.write_workbook(names, rows, io.BytesIO())
 
 
-def test_an_export_gives_the_first_passs_ids_and_prompts(quick_job, tmp_path):
+def test_an_export_read_as_a_manifest_gives_the_original_ids_and_prompts(quick_job, tmp_path):
     quick_job.manifest = Path(shutil.copy(CASES / "round-trip.csv", tmp_path))
     task = CASES / "round-trip.yaml"
     quick_job.run("--task", task, "--output", quick_job.output)
 
-    def asked(path):
+    def ids_and_queries(path):
         requests, _ = read(path, task=task)
         return [(request.id, request.query) for request in requests]
 
     for name in ("wide.csv", "wide.xlsx"):
         run_command("export", "--output", quick_job.output, "--wide", "--to", tmp_path / name)
-        assert asked(tmp_path / name) == asked(quick_job.manifest)
+        assert ids_and_queries(tmp_path / name) == ids_and_queries(quick_job.manifest)
     with (tmp_path / "wide.csv").open("rb") as file:
         assert rows_of_csv(file)[0] == {
             "id": "'-Xk3a",
@@ -310,7 +315,7 @@ def test_an_export_gives_the_first_passs_ids_and_prompts(quick_job, tmp_path):
         }
 
 
-def test_the_space_after_each_delimiter_of_a_padded_file_is_not_the_cells(tmp_path):
+def test_the_space_after_each_delimiter_of_a_padded_file_is_dropped(tmp_path):
     (tmp_path / "t.csv").write_text("id, text\n1, a\n")
     assert rows_of_jsonl(exported("jsonl", tmp_path / "t.csv")) == [{"id": "1", "text": "a"}]
 
@@ -328,7 +333,7 @@ def test_errors_and_uncalculated_formulas_of_a_workbook_are_not_lost(tmp_path):
     path = save_workbook(tmp_path / "t.xlsx", [original.keys(), original.values()])
     assert rows_of_xlsx(exported("xlsx", path)) == [original]
     requests, _ = read(path)
-    assert requests[0].metadata == "{}"
+    assert requests[0].metadata == "{}"  # The export keeps both cells, but a request treats them as empty.
 
 
 def test_an_uncalculated_formula_in_a_column_that_the_job_reads_is_refused(tmp_path):
@@ -339,7 +344,7 @@ def test_an_uncalculated_formula_in_a_column_that_the_job_reads_is_refused(tmp_p
 
 def test_the_columns_by_which_a_table_is_partitioned_come_back(tmp_path):
     frame = pd.DataFrame({"text": ["a", "b"], "place": ["x/y z", "é"], "year": pd.array([2024, 2025], "Int64")})
-    folder = tmp_path / "run=1"
+    folder = tmp_path / "run=1"  # The top folder's name looks like a partition too, but must not become a column.
     frame.to_parquet(folder, partition_cols=["year", "place"])
     expected = frame.astype(str).to_dict("records")
     assert records_of(folder) == expected

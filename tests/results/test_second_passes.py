@@ -1,7 +1,8 @@
-"""The wide table holds every sample, and a second pass is complete only when the first has answered its rows.
+"""Tests exports of several samples per request, and jobs that read another job's results.
 
 The "wide table" is an export with one row for each row of the input, and columns for every question's answer. A "second
-pass" is a job whose manifest is the output of another job, the first pass.
+pass" is a job whose input (its manifest) is the output of another job, the first pass. It is complete only once the
+first pass has answered all its rows.
 """
 
 import json
@@ -24,13 +25,14 @@ PEOPLE = {"question": "Who?", "n": 3, "temperature": 1, "json_schema": SCHEMA}
 TOPIC = {"question": "About what?", "choices": ["food", "cars"]}
 ANN = '{"name":"Ann","age":30}'
 BO = '{"name":"Bo","age":4}'
-CUT = '{"name":"Cy...'
+TRUNCATED = '{"name":"Cy...'
 
 
 def runner_in(folder, monkeypatch):
-    """Move to the folder, and return a function that runs a task over a manifest into the output NAME.results.
+    """Change to the folder, and return a function that runs a task over a manifest into the output NAME.results.
 
-    The worker answers a text that is a JSON list with that list's items as its samples.
+    The model is scripted. If a row's text is a JSON list, its items become the samples. In an item, anything before a
+    "|" is the sample's reasoning, and a final dot marks the sample as cut off at the token limit.
     """
     worker = [*warm_client("stand-ins"), "tests.support.scripted_worker"]
     monkeypatch.setattr("batchrun.jobs.workers.process.WORKER_COMMAND", worker)
@@ -70,9 +72,9 @@ class TestSamples:
 
     @pytest.fixture(scope="class")
     def wide(self, run):
-        """The wide table of a first pass that asks for three samples."""
+        """Run a first pass that asks for three samples, and return its wide table."""
         rows = [
-            {"id": "a", "text": json.dumps([ANN, f"hm|{BO}", CUT])},
+            {"id": "a", "text": json.dumps([ANN, f"hm|{BO}", TRUNCATED])},
             {"id": "skipped", "text": json.dumps([ANN])},
             {"id": "b", "text": json.dumps([BO])},
             {"id": "bad", "text": None},
@@ -84,7 +86,7 @@ class TestSamples:
     def test_every_sample_is_exported(self, wide):
         assert wide["who_text"] == [ANN, None, BO, None]
         assert wide["who_age"] == [30, None, 4, None]
-        assert wide["who_samples"] == [[ANN, BO, CUT], None, [BO], None]
+        assert wide["who_samples"] == [[ANN, BO, TRUNCATED], None, [BO], None]
         assert wide["who_samples_truncated"] == [[False, False, True], None, [False], None]
         assert wide["who_samples_reasoning"] == [[None, "hm", None], None, None, None]
         assert wide["who_samples_age"] == [[30, 4, None], None, [4], None]
@@ -97,7 +99,7 @@ class TestSamples:
         assert samples["id"] == ["a#1", "a#2", "a#3", "b#1", "bad#1"]
         assert samples["source_id"] == ["a", "a", "a", "b", "bad"]
         assert samples["sample"] == [1, 2, 3, 1, 1]
-        assert samples["who_text"] == [ANN, BO, CUT, BO, None]
+        assert samples["who_text"] == [ANN, BO, TRUNCATED, BO, None]
         assert samples["who_name"] == ["Ann", "Bo", None, "Bo", None]
         assert samples["who_reasoning"] == [None, "hm", None, None, None]
         assert samples["who_truncated"] == [False, False, True, False, None]
@@ -106,6 +108,7 @@ class TestSamples:
 
 
 def test_a_value_that_its_type_cannot_hold_is_not_lost(run):
+    # The second age overflows int64, so the column becomes text. The lone surrogate in the name is replaced by U+FFFD.
     texts = [ANN, '{"name":"half \\ud83d","age":12345678901234567890123}']
     rows = [{"text": json.dumps([text])} for text in texts]
     run("first", write_jsonl(Path("rows.jsonl"), rows), {"questions": {"who": PEOPLE | {"n": 1}}})
@@ -121,6 +124,7 @@ def test_a_pass_is_not_complete_before_those_that_feed_it(run):
     first = {"questions": {"topic": TOPIC}}
     second = {"where": "topic_label", "questions": {"again": TOPIC}}
     run("first", manifest, first, limit=2)
+    # A trial run with --sample may use an unfinished first pass, but a full run may not.
     assert run("second", "first.results", second, sample=5).computed == 2
     assert not is_complete("second")
     with pytest.raises(batchrun.JobError, match=r"first.results has no answer yet for 1 requests. Finish that pass"):
@@ -144,7 +148,7 @@ def test_a_pass_is_not_complete_before_those_that_feed_it(run):
 class TestAFirstPassWithAnErrorRow:
     @pytest.fixture(scope="class")
     def run(self, tmp_path_factory):
-        """Runs tasks in a folder that has first.results, whose manifest is private."""
+        """Run a first pass with one error row and a manifest that only its owner can read, and yield the runner."""
         with pytest.MonkeyPatch.context() as monkeypatch:
             run = runner_in(tmp_path_factory.mktemp("errors"), monkeypatch)
             manifest = write_jsonl(Path("rows.jsonl"), [{"text": "soup", "lang": "en"}, {"text": "", "lang": "fr"}])
@@ -152,7 +156,7 @@ class TestAFirstPassWithAnErrorRow:
             assert run("first", manifest, {"questions": {"topic": TOPIC}}).errors == 1
             yield run
 
-    def test_where_does_not_pass_over_error_rows_unasked(self, run):
+    def test_where_does_not_silently_skip_error_rows(self, run):
         task = {"questions": {"again": TOPIC}}
         with pytest.raises(batchrun.JobError, match=r"topic_label, which is empty in 1 error rows .* --allow-errors"):
             run("second", "first.results", task | {"where": "topic_label"})
@@ -168,6 +172,7 @@ class TestAFirstPassWithAnErrorRow:
             assert is_complete("second")
 
     def test_the_copy_for_a_second_pass_is_as_private_as_the_manifest(self, run):
+        # A second pass reads a copy of the first pass's wide table, which includes the cells of the private manifest.
         (copy,) = open_manifest(job_from({"manifest": "first.results"})).paths
         group_and_others = 0o077
         assert copy.stat().st_mode & group_and_others == 0
@@ -185,6 +190,7 @@ def test_an_export_marks_the_answers_that_an_unfinished_job_has_yet_to_replace(r
 
 
 def test_a_second_pass_knows_that_its_cells_came_from_a_semicolon_table(quick_job, tmp_path):
+    # Semicolons suggest a locale with decimal commas, where the dot in 1.500 may separate thousands.
     table = tmp_path / "table.csv"
     table.write_text("prompt;amount\np;1.500\n")
     run_command("--manifest", table, "--model", quick_job.model, command=STAND_IN)

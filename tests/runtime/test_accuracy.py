@@ -1,7 +1,11 @@
-"""The accuracy rule: fp32 answers match transformers', and bf16 answers are about as close to fp32 as its are.
+"""Tests batchrun's accuracy against transformers.
 
-In an engine's `kernels`, "stock" says that it runs on the modules of transformers, and "+plain" that a fast kernel
-failed its check and was replaced.
+In fp32, the answers must match. In bf16, batchrun's error relative to fp32 may be only a little larger than that of
+transformers. A "decision" is a multiple-choice query, whose answer has a probability for each option.
+
+`engine.kernels` is a string that names the kernels in use. It contains "stock" if the model runs on the modules of
+transformers rather than on batchrun's own ("tuned") network. It contains "+plain" if a fast kernel failed its start-up
+check and was replaced by ordinary PyTorch.
 """
 
 import random
@@ -72,7 +76,7 @@ FAMILIES = {
     "phi4-longrope": {"family": "phi3", "pad_token_id": 0, "original_max_position_embeddings": 400} | LONGROPE,
     "smollm3": {"family": "smollm3", "pad_token_id": 0, "no_rope_layer_interval": 2},
 }
-# The variants that are left to the slow run.
+# These variants are tested only by scripts/test-slow.
 SLOW_VARIANTS = {
     "llama-biases",
     "qwen2-window",
@@ -87,15 +91,18 @@ SLOW_VARIANTS = {
     "phi3",
 }
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-BF16_ERROR_ALLOWANCE = 1.25  # Our mean error in a probability, as a multiple of transformers'.
+BF16_ERROR_ALLOWANCE = 1.25  # Our mean error in a probability may be at most this many times that of transformers.
 
 
-def case(value, is_slow):
+def maybe_slow(value, is_slow):
     return pytest.param(value, marks=[pytest.mark.slow] if is_slow else [])
 
 
 def assert_bf16_rule(folder, queries, device, quantised=None):
-    """Check the decisions' probabilities. Our engine loads the folder `quantised` if there is one."""
+    """Check that our bf16 probabilities are about as close to the fp32 ones as transformers' bf16 probabilities are.
+
+    Transformers loads `folder`. Our engine loads it too, unless `quantised` gives the path of a quantised copy.
+    """
     engine = engine_of(quantised or folder, "bf16", device)
     decisions = [query for query in queries if query.choices]
     prompts = [render(engine.renderer, query)[0] for query in decisions]
@@ -112,7 +119,11 @@ def assert_bf16_rule(folder, queries, device, quantised=None):
 
 
 def assert_tiny_model_is_accurate(name, folder, device):
-    """Check a variant in fp32, in three ways of running it that must not fall back to another, and in bf16."""
+    """Check a variant in fp32 and in bf16.
+
+    In fp32 it runs in three ways: with short forward passes, with PyTorch kernels, and without prefix sharing. None of
+    them may fall back to transformers' modules, or replace a kernel.
+    """
     save_model(folder, **FAMILIES[name])
     reference = RememberingReference(folder)
     for options in ({"step_tokens": 50}, {"kernels": "plain"}, {"execution": "full"}):
@@ -129,7 +140,7 @@ def test_a_tiny_model_on_a_gpu(name, tmp_path):
     assert_tiny_model_is_accurate(name, tmp_path, "cuda")
 
 
-@pytest.mark.parametrize("name", [case(name, is_slow=name in SLOW_VARIANTS) for name in FAMILIES])
+@pytest.mark.parametrize("name", [maybe_slow(name, is_slow=name in SLOW_VARIANTS) for name in FAMILIES])
 def test_a_tiny_model_of_each_family(name, tmp_path):
     assert_tiny_model_is_accurate(name, tmp_path, "cpu")
 
@@ -176,7 +187,9 @@ def test_smollm2_in_fp32(smol, device):
     assert_matches_transformers(engine_of(smol, device=device), Reference(smol), english_queries(3))
 
 
-@pytest.mark.parametrize("device", [case(name, is_slow=not has_native_bf16(torch.device(name))) for name in DEVICES])
+@pytest.mark.parametrize(
+    "device", [maybe_slow(name, is_slow=not has_native_bf16(torch.device(name))) for name in DEVICES]
+)
 def test_smollm2_in_bf16(smol, device):
     # Without native bf16, transformers is very slow.
     num_short_decisions = 12 if has_native_bf16(torch.device(device)) else 4
@@ -193,11 +206,13 @@ def test_fp32_answers_depend_on_neither_order_nor_batch_nor_cache(request, model
     expected_answers = answer_all(engine_without_sharing, queries)
 
     longest_prompt = max(answer.prompt_tokens for answer in expected_answers)
+    # The KV cache has a slot for each token, and ranges from barely large enough to ample.
     num_slots = longest_prompt + rng.choice([8, 90, 5000])
     cache_bytes = num_slots * engine_without_sharing.network.slot_bytes
     if engine_without_sharing.network.state_bytes:
         cache_bytes *= 2  # Recurrent states need room too.
     engine = engine_of(model, step_tokens=rng.choice([3, 7, 64, 999]), cache_bytes=cache_bytes)
+    # For odd seeds, launch each forward pass before the previous one's tokens are recorded, as on a GPU.
     engine.runs_ahead = seed % 2 == 1
     shuffled_order = rng.sample(range(len(queries)), len(queries))
     answers = answer_all(engine, queries, shuffled_order)

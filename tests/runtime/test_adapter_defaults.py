@@ -1,7 +1,9 @@
-"""A PEFT folder runs as it was trained, and what was made under the earlier default goes on working.
+"""Tests that a LoRA adapter in a PEFT folder runs as it was trained, and that results of earlier releases stay valid.
 
 An adapter's "placement" says which tokens it acts on: all ("full"), or those after the document ("question"). Earlier
-releases took "question" for every adapter, and did not read the folder's own tokenizer and template.
+releases used "question" for every adapter, and did not read the folder's own tokenizer and chat template.
+
+The "model identity" is what an output folder or a linear probe records about its model, so that a change is detected.
 """
 
 import copy
@@ -43,21 +45,21 @@ def adapter(tiny_model, tmp_path):
 
 
 def add_tokenizer(adapter):
-    """Save a tokenizer as a trainer does. It has another template and another EOS token than the base model's."""
+    """Save a tokenizer as a trainer does. Its chat template and EOS token differ from the base model's."""
     tokenizer = copy.deepcopy(tokenizer_of("bytes"))
     tokenizer.chat_template = TEMPLATE
     tokenizer.eos_token = "<|endoftext|>"
     tokenizer.save_pretrained(adapter)
 
 
-def configured(model, **settings):
+def load_config_with(model, **settings):
     """Return the load config of a job with these settings and no output yet."""
     job = job_from({"manifest": [], "model": str(model)} | settings)
     return load_config_for(job, None)
 
 
 def identity_of(model, **settings):
-    return initial_model_identity(configured(model, **settings), "fp32")
+    return initial_model_identity(load_config_with(model, **settings), "fp32")
 
 
 def test_a_peft_folder_answers_as_peft_does_with_the_folders_tokenizer(tiny_model, adapter):
@@ -77,9 +79,9 @@ def test_the_folders_eos_token_is_written_and_ends_a_reply(tiny_model, adapter, 
     add_tokenizer(adapter)
     if not has_vocabulary:
         (adapter / "tokenizer.json").unlink()
-    loaded = load_tokenizer(configured(tiny_model, adapter=adapter).checkpoint, day=None)
+    loaded = load_tokenizer(load_config_with(tiny_model, adapter=adapter).checkpoint, day=None)
     assert loaded.chat.apply([{"role": "user", "content": "a"}], {}) == "user signed a<|endoftext|>Answer"
-    assert loaded.ends == {0, 2}
+    assert loaded.ends == {0, 2}  # These are the adapter's EOS token and the base model's.
 
 
 def test_the_folders_template_is_in_the_model_identity(tiny_model, adapter):
@@ -88,13 +90,13 @@ def test_the_folders_template_is_in_the_model_identity(tiny_model, adapter):
     assert identity_of(tiny_model, adapter=adapter)["chat_template"] != before["chat_template"]
 
 
-def test_the_flag_replaces_the_folders_template(tiny_model, adapter, tmp_path):
-    flagged = tmp_path / "flagged.jinja"
-    flagged.write_text("{{ messages[0].content }} flagged")
-    before = identity_of(tiny_model, adapter=adapter, chat_template=flagged)
+def test_the_chat_template_flag_overrides_the_folders_template(tiny_model, adapter, tmp_path):
+    template_file = tmp_path / "flagged.jinja"
+    template_file.write_text("{{ messages[0].content }} flagged")
+    before = identity_of(tiny_model, adapter=adapter, chat_template=template_file)
 
     (adapter / "chat_template.jinja").write_text(TEMPLATE)
-    load_config = configured(tiny_model, adapter=adapter, chat_template=flagged)
+    load_config = load_config_with(tiny_model, adapter=adapter, chat_template=template_file)
     assert initial_model_identity(load_config, "fp32") == before
     chat = load_tokenizer(load_config.checkpoint, day=None).chat
     assert chat.apply([{"content": "a"}], {}) == "a flagged"
@@ -108,9 +110,9 @@ def test_render_shows_the_prompt_of_the_folders_template(quick_job, tiny_model, 
     assert json.loads(shown.stdout)["prompt"] == "user signed the rent<|endoftext|>Answer"
 
 
-def test_a_bare_file_of_pairs_is_applied_after_the_document(tiny_model, tmp_path):
+def test_a_lora_file_without_a_peft_config_is_applied_after_the_document(tiny_model, tmp_path):
     save_file({"model.layers.1.mlp.up_proj.lora_a": torch.ones(64, 2)}, tmp_path / "pairs.safetensors")
-    assert configured(tiny_model, adapter=tmp_path / "pairs.safetensors").placement == "question"
+    assert load_config_with(tiny_model, adapter=tmp_path / "pairs.safetensors").placement == "question"
 
 
 def test_an_earlier_output_keeps_its_placement_and_template(quick_job, adapter):
@@ -120,11 +122,11 @@ def test_an_earlier_output_keeps_its_placement_and_template(quick_job, adapter):
     quick_job.run("--adapter", adapter, status=2)
     assert "placement (question then, full now)" in quick_job.log
 
-    # Make it an output that an earlier release began.
+    # Mark the output as started by an earlier release. Outputs started before format 4 keep the old defaults.
     (quick_job.output / "_batchrun" / "format.json").write_text(json.dumps({"format_version": 4, "upgraded_from": 3}))
     assert quick_job.run("--adapter", adapter)["computed"] == 0
 
-    # Recomputing it takes up the current defaults.
+    # Once it has been recomputed with placement "full", later runs use the current defaults.
     assert quick_job.run("--adapter", adapter, "--placement", "full", "--on-mismatch", "recompute")["computed"] == 1
     job = job_from({"manifest": [quick_job.manifest], "model": str(quick_job.model), "adapter": adapter})
     load_config = load_config_for(job, OutputFolder(quick_job.output))
@@ -143,11 +145,12 @@ def test_a_linear_probe_keeps_the_placement_and_template_that_it_was_fitted_with
     job = job_from({"manifest": [], "model": str(tiny_model), "adapter": adapter, "task": task})
     load_config = load_config_for(replace(job, placement="question"), None)
     fitted_on = model_facts(initial_model_identity(load_config, "fp32"))
+    # Save a dummy probe that records this model identity. Its weights do not matter.
     weights = np.zeros((2, 64))
     biases = np.zeros(2)
-    seen = np.zeros(1, np.uint64)
+    training_row_hashes = np.zeros(1, np.uint64)
     depth = 1
-    probe = ProbeFile(weights, biases, seen, depth, fitted_on, job.attachments.prompt_digest("q"))
+    probe = ProbeFile(weights, biases, training_row_hashes, depth, fitted_on, job.attachments.prompt_digest("q"))
     (tmp_path / "head.safetensors").write_bytes(probe.encode())
     write_task(task, head="head.safetensors")
     add_tokenizer(adapter)
@@ -157,7 +160,7 @@ def test_a_linear_probe_keeps_the_placement_and_template_that_it_was_fitted_with
         identity_of(tiny_model, adapter=adapter, task=task, placement="full")
 
 
-def test_the_default_model_is_not_taken_for_another_base(tiny_model, adapter):
+def test_an_adapter_trained_on_another_model_is_refused_unless_a_model_is_given(tiny_model, adapter):
     checkpoint = find_checkpoint(str(tiny_model), revision=None)
 
     def placement_with(**settings):

@@ -1,4 +1,8 @@
-"""LoRA adapters, against PEFT and against a slow version that adapts only what follows the document."""
+"""Compares batchrun's LoRA adapters with PEFT, and with a slow reference.
+
+An adapter's "placement" says which tokens it acts on: all ("full"), as in PEFT, or those after the document
+("question"). In the second case, the "boundary" is `prompt.prefix_length`, the number of tokens that are not adapted.
+"""
 
 import pytest
 import torch
@@ -24,8 +28,8 @@ from tests.support.engines import (
 )
 from tests.support.models import edit_json, prose, save_image
 
-UP = "model.layers.1.mlp.up_proj"
-VISION_END_ID = 4
+UP_PROJ = "model.layers.1.mlp.up_proj"
+VISION_END_ID = 4  # The id of <|vision_end|>, which follows an image's tokens.
 
 
 def save_peft(model, folder, **options):
@@ -41,7 +45,7 @@ def save_peft(model, folder, **options):
 
 
 def random_pairs(reference):
-    """Return LoRA matrices of rank 3 for every linear module of the layers, except k_proj."""
+    """Return LoRA's (down, up) matrices of rank 3 for every linear module of the layers, except k_proj."""
     torch.manual_seed(0)
     pairs = {}
     for name, module in reference.model.named_modules():
@@ -51,9 +55,9 @@ def random_pairs(reference):
 
 
 class AdaptedAfterDocument(Reference):
-    """A reference in which output = base(x) + 2 (x down) up, from the last token of the document on."""
+    """A reference whose adapted modules compute base(x) + 2 * x @ down @ up, from the document's last token onwards."""
 
-    greedy = Reference.slow_greedy
+    greedy = Reference.slow_greedy  # This calls `logits` for every token, which sets where the adapter starts.
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -108,11 +112,12 @@ def test_full_placement_matches_peft(request, tmp_path, model, options):
 
 @pytest.mark.parametrize("model", ["tiny_model", "hybrid_model"])
 @pytest.mark.parametrize("execution", ["cached", "full"])
-def test_question_placement_matches_a_slow_version(request, tmp_path, model, execution):
+def test_question_placement_matches_a_slow_reference(request, tmp_path, model, execution):
     model = request.getfixturevalue(model)
     reference = AdaptedAfterDocument(model)
     reference.save_adapter(tmp_path / "a")
-    # Each of these starts with the same ids as the next, in which fewer of them are adapted.
+    # Each document is a prefix of the next. So the prompts start with the same token ids, but the adapter starts at a
+    # different position in each, and tokens that are adapted in only one of them must not be shared.
     nested = [Query(Settings(), document=prose(0, words), question="the", choices=["a", "b"]) for words in (20, 40, 60)]
     engine = engine_of(model, adapter=find_adapter(tmp_path / "a"), placement="question", execution=execution)
     answers = assert_matches_transformers(engine, reference, [*nested, *mixed_queries(), ask("Document", max_tokens=2)])
@@ -140,8 +145,8 @@ def test_the_boundary_survives_trailing_white_space(smol):
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
-        ({f"{UP}.lora_a": (64, 2)}, "only one matrix"),
-        ({f"{UP}.lora_a": (2, 64), f"{UP}.lora_b": (112, 2)}, "the model needs"),
+        ({f"{UP_PROJ}.lora_a": (64, 2)}, "only one matrix"),
+        ({f"{UP_PROJ}.lora_a": (2, 64), f"{UP_PROJ}.lora_b": (112, 2)}, "the model needs"),
         ({"model.layers.9.mlp.up_proj.lora_a": (64, 2), "model.layers.9.mlp.up_proj.lora_b": (2, 112)}, "layers.9"),
         ({"lm_head.weight": (2, 2)}, "lm_head.weight"),
     ],
@@ -166,6 +171,7 @@ def test_other_kinds_of_peft_are_refused(tiny_model, tmp_path, changes):
 def test_int8_matches_transformers_with_torchao_weights_and_takes_an_adapter(request, tmp_path, model, monkeypatch):
     model = request.getfixturevalue(model)
     adapter = find_adapter(save_peft(model, tmp_path))
+    # The reference runs in fp32, with the weights that torchao's int8 quantisation gives.
     reference = Reference(model)
     rounded = Reference(model, torch.bfloat16).model
     quantize_(rounded.model.layers, Int8WeightOnlyConfig(set_inductor_config=False))
@@ -179,9 +185,10 @@ def test_int8_matches_transformers_with_torchao_weights_and_takes_an_adapter(req
     def int8_engine(**options):
         return engine_of(model, "int8", adapter=adapter, placement="full", **options)
 
-    # Steps of few rows take another product.
+    # The int8 matrix product has a separate code path for few tokens, so try both short and long forward passes.
     native_runs = [answer_all(int8_engine(step_tokens=step_tokens), queries) for step_tokens in (16, 1024)]
-    monkeypatch.setattr("batchrun.runtime.loading.has_native_bf16", lambda device: False)  # So products are exact.
+    # Without native bf16 the engine computes in fp32, which is exact enough to compare with the reference.
+    monkeypatch.setattr("batchrun.runtime.loading.has_native_bf16", lambda device: False)
     exact_answers = assert_matches_transformers(int8_engine(), reference, queries)
     for native_answers in native_runs:
         for native, exact in zip(native_answers, exact_answers, strict=True):

@@ -1,4 +1,7 @@
-"""Constrained outputs of random models, checked by validators that share nothing with llguidance."""
+"""Tests generation that is constrained by a JSON schema or a regex, on tiny models with random weights.
+
+batchrun enforces constraints with llguidance, so the outputs are checked independently, with jsonschema and re.
+"""
 
 import json
 import re
@@ -15,9 +18,10 @@ from tests.support.command import run_command
 from tests.support.engines import renderer_of
 from tests.support.models import save_model
 
-EOS = 2  # Of the tiny model.
+EOS = 2  # The id of the tiny model's EOS token.
 JSON_STRING = r'"(\\.|[^"\\])*"'  # Quotes around any number of escapes and other characters.
 
+# The properties are not in alphabetical order, to show that the output follows the schema's order.
 Z_THEN_A = {
     "type": "object",
     "properties": {"z": {"type": "string", "maxLength": 6}, "a": {"type": "boolean"}},
@@ -44,6 +48,7 @@ def assert_is_valid_compact_json(text, schema):
         assert text.startswith('{"z":')
 
 
+# "bytes" is a byte-level tokenizer like GPT-2's, and "pieces" is like Llama 2's.
 @pytest.mark.parametrize("tokenizer", ["bytes", "pieces"])
 def test_every_finished_output_validates(tokenizer, tmp_path):
     engine = batchrun.Engine(save_model(tmp_path, tokenizer=tokenizer), precision="fp32")
@@ -94,7 +99,7 @@ def test_an_output_that_is_cut_short_is_an_error_row(engine):
     assert row["error_code"] == "constraint_failed"
 
 
-def test_an_output_that_is_complete_at_its_limit_has_stopped(engine):
+def test_an_output_that_is_complete_exactly_at_max_tokens_finishes_with_stop(engine):
     (row,) = engine.run([{"prompt": "the", "regex": "a", "max_tokens": 1}])
     assert row["finish_reason"] == "stop"
     assert row["text"] == "a"
@@ -111,7 +116,8 @@ def test_an_output_that_is_complete_at_its_limit_has_stopped(engine):
         ({"type": "string", "pattern": r"^\p{L}+$"}, '"é"', True),
     ],
 )
-def test_a_finished_output_is_held_to_its_schema(tiny_model, schema, text, is_valid):
+def test_a_finished_output_is_validated_against_its_schema(tiny_model, schema, text, is_valid):
+    """Feed in `text` as if the model had generated it, and check the validation that runs when it ends."""
     renderer = renderer_of(tiny_model)
     settings = Settings(json_schema=json.dumps(schema))
     constraint = Constraints(renderer).new(settings)

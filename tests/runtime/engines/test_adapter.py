@@ -1,4 +1,8 @@
-"""The logic of --engine vllm, on a stand-in for vLLM, and the flags and requests that it refuses."""
+"""Tests batchrun's side of --engine vllm, including the flags and requests that it refuses.
+
+vLLM itself is replaced by a stand-in, `engine.backend`, whose `added` lists the settings of every request sent to it.
+The "model identity" is what an output folder records about its model, so that a rerun can detect a change.
+"""
 
 import importlib.util
 import os
@@ -25,29 +29,30 @@ def engine(tiny_model):
     return engine_on_stand_in(tiny_model)
 
 
-def test_every_kind_gets_our_own_engines_answer(engine, tiny_model):
+def test_every_kind_of_query_gets_the_same_answer_as_on_our_engine(engine, tiny_model):
     queries = every_kind()
     assert_agree(answer_all(engine, queries), answer_all(engine_of(tiny_model), queries))
     assert not engine.backend.running
-    # Some option's tokens were in the prefix cache, and had to be scored again without it.
+    # vLLM gives no log-probabilities for cached prompt tokens, so an option that hit the cache had to be retried.
     assert any(settings.get("skip_reading_prefix_cache") for settings in engine.backend.added)
 
 
 @pytest.mark.slow
-def test_more_names_than_vllm_reads_at_once(smol):
+def test_scoring_more_option_names_than_fit_in_one_vllm_request(smol):
     engine = engine_on_stand_in(smol)
     spellings = [engine.renderer.spelling(token) for token in range(1000, 2000)]
     names = [spelling for spelling in spellings if spelling.isalpha()][:150]
     queries = [Query(Settings(scoring="name"), prompt="Say a word.", choices=names)]
     assert_agree(answer_all(engine, queries), answer_all(engine_of(smol), queries))
-    assert len(engine.backend.added[0]["logprob_token_ids"]) == 128
+    assert len(engine.backend.added[0]["logprob_token_ids"]) == 128  # This is vLLM's limit for one request.
 
 
-def test_samples_have_seeds_of_their_own_that_follow_the_key(engine):
+def test_each_sample_of_each_row_has_its_own_repeatable_seed(engine):
     query = ask("the", max_tokens=1, temperature=1.0, n=2)
     answer_all(engine, [query, query])
     answer_all(engine, [query, query])
     seeds = [settings["seed"] for settings in engine.backend.added]
+    # Each of the two runs draws four samples: two rows, with n=2.
     assert seeds[:4] == seeds[4:]
     assert len(set(seeds)) == 4
 
@@ -61,7 +66,7 @@ def test_what_cannot_be_answered_is_an_error_and_the_rest_go_on(engine):
     assert answer.generated_tokens == 2
 
 
-def test_nothing_outlives_an_interrupt(engine):
+def test_an_interrupt_aborts_every_request_and_leaves_the_engine_usable(engine):
     for request_id, query in enumerate(every_kind()):
         engine.submit(request_id, ("a", None), query)
     engine.step()
@@ -78,13 +83,14 @@ def job_of(model, **settings):
     return job_from({"manifest": "a", "model": str(model), "engine": "vllm"} | settings)
 
 
-def configured(model, **settings):
+def checked_load_config(model, **settings):
     """Return the load config of a job with --engine vllm. This is the step at which flags are refused."""
     return load_config_for(job_of(model, **settings), None, with_weights=False)
 
 
 def accepted_job(model, **settings):
-    configured(model, **settings)
+    """Return a job with --engine vllm, after checking that none of its flags is refused."""
+    checked_load_config(model, **settings)
     return job_of(model, **settings)
 
 
@@ -94,20 +100,21 @@ def accepted_job(model, **settings):
 )
 def test_an_unsupported_flag_is_named(tiny_model, flag, value):
     with pytest.raises(Refusal, match=f"--engine vllm cannot honour --{flag}"):
-        configured(tiny_model, **{flag: value})
+        checked_load_config(tiny_model, **{flag: value})
 
 
 def test_only_options_that_change_answers_enter_the_model_identity(tiny_model):
     def identity(**settings):
-        return initial_model_identity(configured(tiny_model, **settings), "fp32")
+        return initial_model_identity(checked_load_config(tiny_model, **settings), "fp32")
 
     on_own_engine = identity(engine="batchrun")
     assert identity(engine_option=["enforce-eager=True", "block_size=64"]) == on_own_engine
     assert identity(engine_option={"quantization": "fp8"}) == on_own_engine | {"vllm.quantization": '"fp8"'}
+    # An unknown option might change the answers, so it counts.
     assert identity(engine_option="from_the_future=1") != on_own_engine
 
 
-def test_options_come_back_from_their_flags(tiny_model):
+def test_engine_options_survive_a_round_trip_through_command_line_flags(tiny_model):
     options = {"hf_overrides": {"a": "b=c"}, "quantization": "1", "enforce_eager": False}
     arguments = arguments_for(accepted_job(tiny_model, engine_option=options))
     flag_values = [argument.partition("=")[2] for argument in arguments if argument.startswith("--engine-option")]
@@ -124,11 +131,12 @@ def test_options_come_back_from_their_flags(tiny_model):
 )
 def test_bad_options_are_refused(tiny_model, settings, message):
     with pytest.raises(Refusal, match=message):
-        configured(tiny_model, **settings)
+        checked_load_config(tiny_model, **settings)
 
 
 def test_each_worker_on_a_cpu_gets_ranks_and_its_share_of_the_threads(tiny_model):
     job = accepted_job(tiny_model, devices="cpu", gpus_per_worker=2)
+    # A rank is one of vLLM's tensor-parallel processes. On a CPU, `gpus_per_worker` sets their number.
     assignments = assign_for(job, gpus=[], workers=2, cores=8)
     assert [(worker.cpu_ranks, worker.threads) for worker in assignments] == [(2, 4), (2, 4)]
 

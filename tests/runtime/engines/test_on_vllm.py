@@ -1,4 +1,7 @@
-"""--engine vllm on a real vLLM, against our own engine. scripts/test-vllm runs it."""
+"""Compares --engine vllm, on a real vLLM, with batchrun's own engine. scripts/test-vllm runs these tests.
+
+A job runs the model in "worker" processes. A "rank" is one of the tensor-parallel processes that vLLM starts for one.
+"""
 
 import os
 import signal
@@ -22,7 +25,7 @@ pytestmark = pytest.mark.vllm
 EAGER_VLLM = ["--engine", "vllm", "--engine-option", "enforce_eager=true"]
 SMALL_FP32_VLLM = [*EAGER_VLLM, "--cache-size", "300MB", "--precision", "fp32"]
 TWO_THREADS = {"OMP_NUM_THREADS": "2"}
-BLOCK_TOKENS = 32
+BLOCK_TOKENS = 32  # The size of a block of vLLM's KV cache, as batchrun sets it on a CPU.
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +40,7 @@ def our_session(smol):
     return Session(Job((), str(smol), precision="fp32", engine=EngineOptions()), print)
 
 
-def test_every_kind_gets_our_own_engines_answer(vllm_session, our_session):
+def test_every_kind_of_query_gets_the_same_answer_as_on_our_engine(vllm_session, our_session):
     assert_agree(answer_all(vllm_session.engine, every_kind()), answer_all(our_session.engine, every_kind()))
 
 
@@ -54,7 +57,7 @@ def largest_probability_difference(answers, other_answers):
 
 
 @pytest.mark.parametrize(("workload", "count"), [("fanout", 17), ("docqa", 20), ("choices", 40), ("prompts", 12)])
-def test_a_cut_of_a_workload_gets_our_own_engines_answers(vllm_session, our_session, workload, count):
+def test_the_start_of_a_workload_gets_the_same_answers(vllm_session, our_session, workload, count):
     requests = list(vllm_session.requests(generate(workload)))[:count]
     theirs = vllm_session.outcomes(requests)
     ours = our_session.outcomes(requests)
@@ -64,8 +67,8 @@ def test_a_cut_of_a_workload_gets_our_own_engines_answers(vllm_session, our_sess
     assert computed_tokens(theirs) <= computed_tokens(ours) + BLOCK_TOKENS * count  # vLLM shares only whole blocks.
 
 
-def test_a_sample_is_the_same_for_the_same_key(vllm_session):
-    queries = [ask("Write a poem.", max_tokens=12, temperature=1.0)] * 2  # Equal queries, under different keys.
+def test_a_sample_is_the_same_for_the_same_row_id(vllm_session):
+    queries = [ask("Write a poem.", max_tokens=12, temperature=1.0)] * 2  # These get different row ids.
     first_run = [answer.text for answer in answer_all(vllm_session.engine, queries)]
     second_run = [answer.text for answer in answer_all(vllm_session.engine, queries)]
     assert first_run == second_run
@@ -92,7 +95,7 @@ def wait_for_end_of(processes, seconds):
 
 
 def kill_job(process):
-    """Kill the job's own process, and wait for its descendants to end by themselves. Return them."""
+    """Kill the job's own process, wait for its descendants to exit by themselves, and return the descendants."""
     descendants = descendants_of(process)
     process.kill()
     wait_for_end_of(descendants, seconds=5)
@@ -117,16 +120,16 @@ def test_a_killed_job_finishes_on_the_other_engine(tmp_path, smol):
     summary = job.run(*SMALL_FP32_VLLM, env=TWO_THREADS)
 
     assert summary["skipped"] > 0
-    assert "because of: " in job.log
+    assert "because of: " in job.log  # This is from the notice that new rows may differ from old ones in rounding.
     job.assert_complete(60)
-    assert len({row["fingerprint"] for row in job.plain_rows()}) == 2
+    assert len({row["fingerprint"] for row in job.plain_rows()}) == 2  # Each engine has its own fingerprint.
 
 
 def stored_token_ids(job):
     return {key: row["token_ids"] for key, row in job.rows().items()}
 
 
-def test_two_ranks_agree_with_our_engine_survive_a_loss_and_leave_nothing(tmp_path):
+def test_two_ranks_match_our_engine_recover_from_a_killed_rank_and_clean_up(tmp_path):
     model = save_model(tmp_path / "model", hidden_size=128, num_attention_heads=2, intermediate_size=128)
     job = JobFolder(tmp_path, model)
     write_prompts(job, count=200, max_tokens=20)
@@ -134,22 +137,23 @@ def test_two_ranks_agree_with_our_engine_survive_a_loss_and_leave_nothing(tmp_pa
     process = job.start(*SMALL_FP32_VLLM, "--devices", "cpu", "--gpus-per-worker", 2, "--max-batch", 2, env=TWO_THREADS)
     wait_until(lambda: job.plain_rows() or process.poll(), seconds=300)
 
-    # The loss of one rank ends the whole worker.
-    first_worker = descendants_of(process)
-    ranks = [member for member in first_worker if "Worker_TP" in " ".join(member.cmdline())]
+    # Killing one rank ends the whole worker. vLLM puts "Worker_TP" in the title of a rank's process.
+    first_worker_processes = descendants_of(process)
+    ranks = [member for member in first_worker_processes if "Worker_TP" in " ".join(member.cmdline())]
     assert len(ranks) == 2
     os.kill(ranks[1].pid, signal.SIGKILL)
-    wait_for_end_of(first_worker, seconds=60)
+    wait_for_end_of(first_worker_processes, seconds=60)
 
-    # Another worker takes its place, and leaves nothing behind when the job is killed.
+    # Another worker takes its place, and leaves no process or shared memory behind when the job is killed.
     num_rows_before = len(job.plain_rows())
     wait_until(lambda: len(job.plain_rows()) > num_rows_before + 60 or process.poll() is not None, seconds=300)
-    second_worker = kill_job(process)
+    second_worker_processes = kill_job(process)
     _, log = process.communicate()
     assert "starting another" in log
-    assert len(second_worker) > 2
+    assert len(second_worker_processes) > 2
     assert set(Path("/dev/shm").iterdir()) <= shared_memory_before
 
+    # The rows that vLLM finished must match those of a complete run on our own engine.
     vllm_answers = stored_token_ids(job)
     job.output = tmp_path / "own"
     job.run("--precision", "fp32", "--output", job.output, env=TWO_THREADS)

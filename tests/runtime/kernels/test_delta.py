@@ -1,8 +1,8 @@
-"""Every form of the delta rule, against one that goes token by token.
+"""Compares each implementation of the gated delta rule with a reference that runs token by token.
 
-The gated delta rule is the recurrence of Qwen3.5's linear-attention layers. A "span" is a stretch of one sequence's
-rows in a step. It starts from the state in the slot `source`, or from zeros if that is -1, and leaves its own in
-`target`.
+The gated delta rule is the recurrence of Qwen3.5's linear-attention layers. A "step" is one forward pass, with a row
+for each token. A "span" is a range of rows from one sequence. Recurrent states are kept in numbered "slots": a span
+starts from the state in slot `source`, or from zeros if that is -1, and writes its final state to slot `target`.
 """
 
 import importlib.machinery
@@ -42,7 +42,10 @@ def token_by_token(q, k, v, g, beta, initial_state, output_final_state, cu_seqle
 
 
 def random_spans(rng, lengths):
-    """Return a forest of spans. A root starts from zeros or from an earlier state. Each has its own slot."""
+    """Return spans that form random trees, and that each write to a different slot.
+
+    A child continues from its parent's state. A root (parent -1) starts from zeros or from an earlier step's state.
+    """
     spans = []
     row_start = 0
     for index in range(rng.randint(1, NUM_SLOTS - NUM_EARLIER_STATES)):
@@ -55,17 +58,20 @@ def random_spans(rng, lengths):
 
 
 def expected_outputs_and_states(spans, shape, mixed, log_decay, strength, states):
-    """Return what a step should give, from one span after another."""
+    """Return a step's expected outputs and final states, by running the reference on one span at a time.
+
+    Each row of `mixed` holds a token's queries, keys and values, concatenated.
+    """
     key_channels = shape.key_heads * shape.key_dim
     queries, keys, values = mixed.split([key_channels, key_channels, shape.value_heads * shape.value_dim], 1)
 
-    def unit_heads(channels):
+    def normalised_heads(channels):
         heads = F.normalize(channels.view(len(mixed), shape.key_heads, -1), dim=-1)
         return heads.repeat_interleave(shape.value_heads // shape.key_heads, 1)
 
     inputs = {
-        "q": unit_heads(queries)[None],
-        "k": unit_heads(keys)[None],
+        "q": normalised_heads(queries)[None],
+        "k": normalised_heads(keys)[None],
         "v": values.view(len(mixed), shape.value_heads, -1)[None],
         "g": log_decay[None],
         "beta": strength[None],
@@ -101,6 +107,7 @@ def assert_delta_rule_is_right(kernels, seeds=range(8), lengths=(1, 1, 2, 7, 64,
         mixed = torch.randn(num_rows, shape.channels)
         log_decay = -(torch.rand(num_rows, shape.value_heads) ** 4)
         strength = torch.rand(num_rows, shape.value_heads)
+        # The other slots hold NaN, which exposes a kernel that reads a slot before it is written.
         states = torch.full((NUM_SLOTS, shape.value_heads, shape.key_dim, shape.value_dim), torch.nan)
         states[:NUM_EARLIER_STATES].normal_()
         expected = expected_outputs_and_states(spans, shape, mixed, log_decay, strength, states)
@@ -124,6 +131,7 @@ def test_the_native_delta_rule(variant, dtype):
 
 
 def with_transposed_states(**inputs):
+    """Act as a faulty kernel, which returns its states in the wrong layout."""
     outputs, states = token_by_token(**inputs)
     return outputs, states.mT
 
@@ -132,6 +140,7 @@ def with_transposed_states(**inputs):
     ("kernel", "expected_name", "num_notices"), [(token_by_token, "plain+fla", 0), (with_transposed_states, "plain", 1)]
 )
 def test_linear_attention_is_used_only_if_it_passes_the_check(monkeypatch, kernel, expected_name, num_notices):
+    # Install a fake flash-linear-attention package, whose two kernels are both `kernel`.
     library = types.ModuleType("fla")
     library.__spec__ = importlib.machinery.ModuleSpec("fla", None)
     library.chunk_gated_delta_rule = kernel
@@ -148,18 +157,20 @@ def test_linear_attention_is_used_only_if_it_passes_the_check(monkeypatch, kerne
     assert kernels.name == expected_name
     assert len(notices) == num_notices
     assert_delta_rule_is_right(kernels)
-    del sys.modules["batchrun.runtime.kernels.linear_attention"]  # It has imported this case's kernel.
+    # This module has imported the fake kernel, so make the next test import it afresh.
+    del sys.modules["batchrun.runtime.kernels.linear_attention"]
 
 
-def test_a_convolution_reads_its_own_path_across_spans_and_steps():
+def test_the_convolution_reads_each_sequences_earlier_inputs_across_spans_and_steps():
     spans = [
         Span(row_start=0, row_end=1, source=0, target=1),
         Span(row_start=1, row_end=3, source=1, target=2, parent=0),
         Span(row_start=3, row_end=4, source=-1, target=3),
     ]
-    # There is one channel, and only slot 0 holds earlier inputs.
+    # Each slot holds a sequence's last three inputs, of one channel. Only slot 0 has any from an earlier step.
     recent_inputs = torch.tensor([[7.0, 8, 9], [0, 0, 0], [0, 0, 0], [0, 0, 0]])[..., None]
     history = History(np.array(spans), kernel_size=4, tables=Tables(CPU))
     table = history.advance(torch.tensor([[1.0], [2], [3], [4]]), recent_inputs)
+    # For each row, `taps` indexes the four inputs that the convolution reads, the row's own being the last.
     assert table[history.taps][..., 0].tolist() == [[7, 8, 9, 1], [8, 9, 1, 2], [9, 1, 2, 3], [0, 0, 0, 4]]
     assert recent_inputs[..., 0].tolist() == [[7, 8, 9], [8, 9, 1], [1, 2, 3], [0, 0, 4]]

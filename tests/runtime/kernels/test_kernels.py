@@ -1,8 +1,10 @@
-"""Attention and the row operations in every set of kernels that this machine can run.
+"""Tests attention and the row operations (norms, gates and RoPE) in the plain, native and flash kernels.
 
-Attention is compared with a version that is written out row by row, and the row operations with their plain twins.
-A "row" is one token of a step, and the row operations are norms, gates and RoPE. A kernel's "plain twin" does the same
-in ordinary PyTorch. A "segment" is a stretch of KV cache slots that a range of rows attends to.
+"Plain" kernels are ordinary PyTorch, and "native" ones are C++, with a "variant" for each instruction set. Attention is
+compared with a row-by-row reference. A row operation is compared with its "twin", the equivalent plain kernel.
+
+A "step" is one forward pass, with a "row" for each token. A "slot" is one token's place in the KV cache, and a
+"segment" is a range of slots that a range of rows attends to.
 """
 
 import random
@@ -38,7 +40,7 @@ def random_steps(rng):
     for _ in range(rng.choice([1, 3, 12])):
         ending = [rng.randrange(3) for _ in range(rng.choice([0, 1, 9, 33]))]
         prefix = document[: rng.choice([1, 50, 999])]
-        scheduler.add(None, prefix + ending, room=2)
+        scheduler.add(None, prefix + ending, room=2)  # `room` is the number of tokens that may be generated.
     while not scheduler.is_idle:
         step, ready = scheduler.schedule()
         yield step
@@ -47,6 +49,7 @@ def random_steps(rng):
             if last_position > sequence.prompt_length:
                 scheduler.finish(sequence)
             else:
+                # Append token 0, as if it had been sampled.
                 scheduler.batch_slots.extend(np.array([sequence.batch_slot]), np.array([0]))
 
 
@@ -64,7 +67,7 @@ def slots_seen_by(row, step, window):
 
 
 def attend_row_by_row(step, window, queries, cache, score_cap=0):
-    """Return attention as it is defined, in double precision."""
+    """Compute attention directly from its definition, in double precision."""
     num_rows, heads, dim = queries.shape
     group = heads // cache.shape[1]
     outputs = []
@@ -79,7 +82,10 @@ def attend_row_by_row(step, window, queries, cache, score_cap=0):
 
 
 def assert_attention_is_right(kernels_for, num_seeds=12, dims=(16, 24, 64, 128, 256)):
-    """Check attention on random trees. `kernels_for` takes a tuple of query heads, KV heads and their size."""
+    """Check attention on random prompts with shared prefixes.
+
+    `kernels_for` returns the kernels to test, given the tuple (query heads, KV heads, head size).
+    """
     for seed in range(num_seeds):
         rng = random.Random(seed)
         torch.manual_seed(seed)
@@ -88,6 +94,7 @@ def assert_attention_is_right(kernels_for, num_seeds=12, dims=(16, 24, 64, 128, 
         dim = dims[seed % len(dims)]
         window = rng.choice([NO_WINDOW, NO_WINDOW, 1, 30, 100])
         kernels = kernels_for((heads, kv_heads, dim))
+        # The first axis is keys or values. NaN exposes a kernel that uses a slot before it is written.
         cache = torch.full((2, kv_heads, NUM_SLOTS, dim), torch.nan, dtype=kernels.dtype)
         for step in random_steps(rng):
             num_rows = len(step.slots)
@@ -122,6 +129,7 @@ def test_a_native_gelu_gate_alone_and_after_a_product(variant, dtype):
     gate_up = (4 * torch.randn(9, 140)).to(dtype)
     gates, ups = gate_up.chunk(2, 1)
     expected = F.gelu(gates.double(), approximate="tanh") * ups
+    # Multiplying by the identity matrix changes nothing, so this tests only the gate that is fused into the product.
     gated_identity = kernels.linear(torch.eye(140), None, is_gated=True)
     for got in (kernels.gate(gate_up), gated_identity(gate_up)):
         torch.testing.assert_close(got.double(), expected, atol=1e-4, rtol=TOLERANCE[dtype])
@@ -144,6 +152,7 @@ def row_operation_results(kernels, num_rows, size):
     yield kernels.add_and_norm(residual, activations(num_rows, size), floats(size), 1e-5)
     yield residual
 
+    # The first half of a row, which goes through the activation function, gets the large values: up to about 300.
     magnitudes = torch.logspace(-2, 2.5, 2 * size).flip(0)
     yield kernels.gate((torch.randn(num_rows, 2 * size) * magnitudes).to(device, kernels.dtype))
 
@@ -153,6 +162,7 @@ def row_operation_results(kernels, num_rows, size):
         yield kernels.rotate_and_store(qkv, cache, placement, norms)
         yield cache.clone()
 
+    # `taps` picks the four rows of `table` that each output row convolves.
     table = activations(9, size)
     taps = torch.randint(len(table), (num_rows, 4)).to(device)
     yield kernels.convolve(table, taps, floats(4, size))
@@ -174,7 +184,10 @@ def test_native_row_operations_match_their_twins(variant, dtype, num_rows, size)
 def flash_stand_in(
     queries, keys, values, row_offsets, key_offsets, max_rows, max_keys, dropout, is_causal, debug, **keywords
 ):
-    """Do what FlashAttention documents for packed sequences. A causal mask is aligned to the last row and key."""
+    """Imitate PyTorch's FlashAttention on packed sequences, and return the outputs and the scores' log-sum-exp.
+
+    As in FlashAttention, the causal mask aligns a sequence's last query with its last key.
+    """
     assert key_offsets.dtype == torch.int32
     _, heads, dim = queries.shape
     group = heads // keys.shape[1]

@@ -1,7 +1,8 @@
-"""Our matrix products, against the same sums in double precision.
+"""Compares batchrun's matrix products with the same products in double precision.
 
-A matrix's "depth" is its number of inputs, and its "width" that of its outputs. A "gated" product has twice as many
-rows of weights, and returns SiLU of the first half of its sums times the second half.
+A matrix's "depth" is its number of inputs, and its "width" is its number of outputs. A "gated" product stacks two
+matrices, gate and up, and returns SiLU(gate(x)) * up(x). "Plain" kernels are ordinary PyTorch, and "native" ones are
+C++, with a "variant" for each instruction set.
 """
 
 import gc
@@ -20,7 +21,8 @@ from batchrun.runtime.kernels.plain import PlainKernels, Weight
 from batchrun.runtime.kernels.quantised import FP8, Quantised, in_int8
 from tests.support.kernels import CPU, NATIVE, native_kernels
 
-# These sizes lie beside each edge: of a tile, a block of rows, a group, a chunk, a vector and a panel.
+# These sizes lie near the boundaries at which the C++ kernel divides its work. It splits rows into tiles and blocks,
+# inputs into groups and chunks, and outputs into vectors and panels (see csrc/product.h).
 ROW_COUNTS = [0, 1, 5, 6, 7, 17, 50, 410, 530]
 DEPTHS = [2, 7, 66, 128, 190, 578, 3100]
 WIDTHS = [1, 17, 32, 64, 70]
@@ -35,13 +37,13 @@ class DenseCase(NamedTuple):
 
 
 class KnownMatrix(NamedTuple):
-    stored: Weight
-    exact: torch.Tensor  # What it stands for, in double precision.
+    stored: Weight  # The dense or quantised matrix that the kernel gets.
+    exact: torch.Tensor  # The values that `stored` represents, in double precision.
 
 
 class ExpertCase(NamedTuple):
     num_experts: int
-    num_chosen: int
+    num_chosen: int  # The number of experts that each row is routed to.
     num_rows: int
 
 
@@ -61,20 +63,21 @@ def with_bias_and_gate(sums, bias, is_gated):
 
 
 def assert_is_product(got, sums, bias, is_gated):
-    """Check every output against exact sums, to the rounding of the output's type."""
+    """Check every output against the exact product `sums`, allowing for rounding to the output's dtype."""
     if got.dtype != torch.bfloat16:
         rounding = 1e-5
     elif is_gated:
-        rounding = 2**-5  # Where the gate is a step of its own, bf16 is rounded before it too.
+        rounding = 2**-5  # If the gate is a separate operation, its inputs have been rounded to bf16 too.
     else:
         rounding = 2**-8
     torch.testing.assert_close(got.double(), with_bias_and_gate(sums, bias, is_gated), atol=1e-4, rtol=rounding)
 
 
 def assert_is_within_rounding(got, expected):
-    """Check the error's norm against the result's.
+    """Check that the norm of the error is small relative to the norm of the result.
 
-    In 16 bits a widened weight is rounded, so an error follows the size of the terms and not that of their sum.
+    A weight is rounded when it is dequantised to 16 bits, so the error scales with the terms of a sum, not with the sum
+    itself. An element-wise check would fail wherever the terms cancel out.
     """
     tolerance = 1e-5 if got.dtype == torch.float32 else 0.03
     assert got.shape == expected.shape
@@ -82,6 +85,7 @@ def assert_is_within_rounding(got, expected):
 
 
 def ragged_cases(dtype):
+    """Yield random dense products, mostly of sizes that the kernel's tile sizes do not divide."""
     rng = random.Random(0)
     torch.manual_seed(0)
     for _ in range(60):
@@ -106,7 +110,7 @@ def test_products_on_ragged_shapes(variant, dtype, threads):
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE)
-def test_int8_products_match_their_twin_on_ragged_shapes(variant, dtype):
+def test_int8_products_match_the_pytorch_version_on_ragged_shapes(variant, dtype):
     kernels = native_kernels(variant, dtype)
     for inputs, weight, bias, is_gated in ragged_cases(dtype):
         quantised = DynamicInt8.of(weight)
@@ -115,7 +119,7 @@ def test_int8_products_match_their_twin_on_ragged_shapes(variant, dtype):
 
 
 def random_quantised(rng, width, depth):
-    """Return a matrix with a random kind of code and size of group, with or without offsets."""
+    """Return a random INT4, INT8 or FP8 matrix, with a random group size, and with or without offsets."""
     bits, code_type = rng.choice([(4, torch.int8), (8, torch.int8), (8, FP8)])
     group = rng.choice([16, 32, 128, depth])
     limit = 2 ** (bits - 1)
@@ -124,10 +128,11 @@ def random_quantised(rng, width, depth):
     if code_type == FP8:
         is_nan = (values & 127) == 127  # In FP8, NaN has every bit set below the sign.
         values = values.masked_fill(is_nan, 0).view(FP8)
-        value_range = 3 * limit
+        value_range = 3 * limit  # This is roughly FP8's largest value, 448.
     scales, offsets = torch.rand(2, width, math.ceil(depth / group)) / depth**0.5
     scales = scales / value_range
-    if not rng.choice([False, True]):
+    has_offsets = rng.choice([False, True])
+    if not has_offsets:
         offsets = torch.zeros_like(offsets)
     group_of_input = torch.arange(depth) // group
     exact = values.double() * scales.double()[:, group_of_input] + offsets.double()[:, group_of_input]
@@ -163,7 +168,10 @@ def test_quantised_products_on_ragged_shapes(variant, dtype):
 
 
 def random_expert_matrix(case_number, width, depth):
-    """Return a dense matrix in even cases, and a quantised one in odd cases. All those of one case are alike."""
+    """Return a dense matrix for an even `case_number`, and a quantised one for an odd number.
+
+    The number also seeds the choice of quantisation, so that all the experts of one case use the same kind.
+    """
     if case_number % 2:
         return random_quantised(random.Random(case_number), width, depth)
     weight = (torch.randn(width, depth) / depth**0.5).bfloat16()
@@ -197,7 +205,7 @@ def assert_experts_are_right(kernels, cases):
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE_AND_PLAIN)
-def test_experts_against_each_rows_own_sum(variant, dtype):
+def test_experts_match_a_row_by_row_reference(variant, dtype):
     cases = [
         ExpertCase(num_experts=1, num_chosen=1, num_rows=1),
         ExpertCase(num_experts=3, num_chosen=2, num_rows=600),
@@ -211,16 +219,18 @@ def test_experts_against_each_rows_own_sum(variant, dtype):
 
 def test_quantised_weights_are_freed_without_a_garbage_collection():
     weight = torch.randn(8, 64)
-    in_int8(weight)  # The first call imports torchao, which keeps that call's frame.
+    in_int8(weight)  # Warm up: the first call imports torchao, which keeps that call's local variables alive.
     gc.disable()
     try:
-        integers = weakref.ref(in_int8(weight).codes)
-        assert integers() is None
+        weak_reference = weakref.ref(in_int8(weight).codes)
+        assert weak_reference() is None
     finally:
         gc.enable()
 
 
-def test_the_int8_recipe_is_the_documented_one():
+def test_dynamic_int8_matches_its_documented_formula():
+    """Follow dynamic_int8.py in NumPy: balance the channels, mix them by a Hadamard transform, and round to 8 bits."""
+
     def rounded(values):
         scales = np.abs(values).max(-1, keepdims=True) / 127
         return np.rint(values / scales) * scales
@@ -229,9 +239,9 @@ def test_the_int8_recipe_is_the_documented_one():
     hadamard = np.empty((64, 64))
     for row, column in np.ndindex(hadamard.shape):
         hadamard[row, column] = (-1) ** (row & column).bit_count()
-    mixing = np.kron(np.eye(4), hadamard) / 8
+    mixing = np.kron(np.eye(4), hadamard) / 8  # There are 4 blocks. Dividing by sqrt(64) makes each one orthogonal.
     channel_rms = np.sqrt((weight**2).mean(0))
-    input_groups = (inputs * channel_rms @ mixing).reshape(9, 2, 128)
+    input_groups = (inputs * channel_rms @ mixing).reshape(9, 2, 128)  # A group of 128 inputs shares a scale.
     expected = rounded(input_groups).reshape(9, 256) @ rounded(weight / channel_rms @ mixing).T
 
     got = DynamicInt8.of(torch.tensor(weight).float()).multiply(torch.tensor(inputs).float())
@@ -239,7 +249,7 @@ def test_the_int8_recipe_is_the_documented_one():
 
 
 @pytest.mark.parametrize(("variant", "dtype"), NATIVE_AND_PLAIN)
-def test_int8_survives_outliers_and_zeros_and_passes_on_what_is_not_finite(variant, dtype):
+def test_int8_handles_outliers_and_zeros_and_propagates_nan_and_infinity(variant, dtype):
     torch.manual_seed(0)
     inputs = torch.randn(8, 320)
     weight = torch.randn(40, 320)
@@ -248,7 +258,8 @@ def test_int8_survives_outliers_and_zeros_and_passes_on_what_is_not_finite(varia
     weight[:, outlier_channel] /= 300
     zero_output = 7
     weight[zero_output] = 0
-    weight[:, 9] = 0
+    unused_channel = 9
+    weight[:, unused_channel] = 0
     # The first three rows are special, and the rest ordinary.
     inputs[0] = 0
     inputs[1, 200] = torch.nan

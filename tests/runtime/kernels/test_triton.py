@@ -1,7 +1,10 @@
-"""The Triton kernels: on a GPU if there is one, and else under Triton's interpreter, which has no bf16.
+"""Tests the Triton kernels on a GPU if there is one, and otherwise in Triton's interpreter, which has no bf16.
 
-A "segment" is a stretch of KV cache slots that a range of a step's rows attends to. The attention kernel cuts the
-segments into "pieces", which it computes in parallel.
+A "step" is one forward pass, with a "row" for each token. A "segment" is a range of the KV cache that a range of rows
+attends to. The attention kernel cuts the segments into "pieces", each a block of queries against a block of keys, which
+it computes in parallel. `group` is the number of query heads that share a KV head.
+
+`quick(n, cases)` marks all but the first n cases as slow.
 """
 
 import inspect
@@ -55,7 +58,8 @@ def on_any_gpu(test):
 
 
 def triton_kernels(heads=(1, 1, 16), dtype=torch.float32, nonlinearities=USUAL):
-    """Return the kernels. `heads` is the number of query heads, that of KV heads, and their size."""
+    """Return the kernels. `heads` is the tuple (query heads, KV heads, head size)."""
+    # `Card` describes the GPU. The interpreter gets a made-up one.
     card = Card.of(DEVICE) if HAS_GPU else Card(capability=9, processors=4)
     return TritonKernels(DEVICE, dtype, card, heads, nonlinearities)
 
@@ -94,11 +98,14 @@ def test_a_long_decode_splits_its_keys(window):
 @on_any_gpu
 def test_a_draft_tree_needs_no_mask_besides_its_segments():
     rng = random.Random(0)
+    # Build a 90-token sequence whose last token is not yet computed, with a random tree of 25 draft tokens after it.
+    # `num_computed` has an entry for each stage of the model, and only the first stage is used here.
     root = RadixNode(parent=None, position=0, tokens=[], size=0)
     nodes = [RadixNode(root, position=0, tokens=[0] * 90, size=90, slot=0, num_computed=[89, 0, 0])]
     for slot in range(90, 115):
         parent = rng.choice(nodes[-4:])
         nodes.append(RadixNode(parent, position=parent.position + parent.size, tokens=[0], size=1, slot=slot))
+    # Compute one token of each node, and read no logits.
     step = lay_out(counts=dict.fromkeys(nodes, 1), read={}, stage=0)
     assert len(step.slots) == len(nodes)
     assert len(set(step.positions)) < len(nodes), "the tree has no branches"
@@ -120,6 +127,7 @@ def assert_pieces_cover_segments(segments, group, tile_queries, enough_pieces):
         for first_query, end_query, _slot, _position, num_keys, shift in table[1:].tolist():
             first_row = first_query // group
             assert 0 < end_query - first_query <= max_queries
+            # A piece stores its partial result for a row at index row + shift, which must map back to that row.
             assert step_pieces.partial_rows[first_row + shift] == first_row
             num_scores += (end_query - first_query) * num_keys
     assert num_scores == sum((segment.row_end - segment.row_start) * group * segment.length for segment in segments)
@@ -131,7 +139,7 @@ def test_every_key_of_every_query_is_in_exactly_one_piece():
         group = rng.choice([1, 3, 7, 32])
         tile_queries = rng.choice([32, 128])
         for step in random_steps(rng):
-            # Segments are made longer, so that their keys are cut.
+            # Lengthen the segments, so that their keys are split across several pieces.
             segments = [segment._replace(length=segment.length * 5) for segment in step.segment_list()]
             assert_pieces_cover_segments(segments, group, tile_queries, enough_pieces=rng.choice([1, 300]))
 
@@ -155,7 +163,7 @@ def test_row_operations_with_a_gelu_gate():
 def test_quantised_products(dtype):
     kernels = triton_kernels(dtype=dtype)
     assert_quantised_products_are_right(kernels, 16 if HAS_GPU else 8, row_counts=(0, 5, 70), depths=(64, 136))
-    assert kernels.can_be_captured
+    assert kernels.can_be_captured  # The kernels can still be captured in a CUDA graph.
 
 
 @on_any_gpu
@@ -189,7 +197,10 @@ def test_delta_rule():
 
 
 def pretend_prefill_takes(monkeypatch, our_seconds, flash_seconds):
-    """Dictate the result of the timing. Its code still runs, on a short document and the plain kernels."""
+    """Make the start-up benchmark of prefill report these times for our attention and for flash attention.
+
+    The real timing code still runs, so that it is tested, but only on a short document and the PyTorch kernels.
+    """
     durations = iter([our_seconds, flash_seconds])
     measure = selection._prefill_seconds
     plain = PlainKernels(DEVICE, torch.float32)
@@ -204,7 +215,7 @@ def pretend_prefill_takes(monkeypatch, our_seconds, flash_seconds):
 
 @pytest.mark.skipif(HAS_GPU, reason="a stand-in takes the place of flash attention")
 @pytest.mark.parametrize(("flash_seconds", "is_adopted"), quick(1, [(0.5, True), (0.95, False)]))
-def test_flash_attention_takes_the_prefill_only_where_it_is_clearly_faster(
+def test_flash_attention_is_used_for_prefill_only_if_it_is_clearly_faster(
     tiny_model, monkeypatch, flash_seconds, is_adopted
 ):
     flash_calls = []
@@ -241,9 +252,10 @@ def public_kernel_names():
     return names
 
 
+# A block may use 227 KiB of shared memory at compute capability 9.0, but only 99 KiB on some GPUs of capability 8.x.
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "max_shared_bytes"), [(90, 227 << 10), (80, 99 << 10)])
-def test_every_kernel_compiles_ahead_of_time_and_spills_nothing(capability, max_shared_bytes, monkeypatch):
+def test_every_kernel_compiles_ahead_of_time_and_spills_no_registers(capability, max_shared_bytes, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     command = [sys.executable, "-m", "tests.support.triton_compile", str(capability)]
     process = subprocess.run(command, cwd=torch_signatures.ROOT, capture_output=True, text=True)
@@ -261,6 +273,7 @@ def test_cuda_calls_fit_the_signatures_of_the_oldest_and_the_installed_torch():
     for call in calls:
         arguments = [None] * call.num_positional
         keywords = dict.fromkeys(call.keywords)
+        # OLDEST holds each parameter list as text, so make a lambda of it to get a signature.
         oldest = inspect.signature(eval(f"lambda {torch_signatures.OLDEST[call.name]}: None"))
         oldest.bind(*arguments, **keywords)
 

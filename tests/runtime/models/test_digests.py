@@ -1,6 +1,6 @@
-"""The digests by which a checkpoint's files enter the model identity.
+"""Tests the hashes of a checkpoint's files.
 
-The "model identity" is what an output records of its model, so that a rerun can tell whether it has changed.
+An output folder records these hashes, so that a rerun can tell whether the model has changed.
 """
 
 import hashlib
@@ -35,8 +35,9 @@ def test_digests_follow_content_and_not_paths(tiny_model, tmp_path, edit, change
     assert [name for name in before if before[name] != after[name]] == changed
 
 
-def test_a_remembered_digest_does_not_survive_an_edit_that_keeps_size_and_time(tmp_path, monkeypatch):
+def test_a_cached_digest_is_invalidated_by_an_edit_that_keeps_size_and_mtime(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    # Normally a digest is not cached if the file is small or was only just written. Turn off both conditions.
     monkeypatch.setattr(digests, "_CACHED_FROM_BYTES", 1)
     monkeypatch.setattr("batchrun.core.stamps.CLOCK_TICK_SECONDS", -1)
     path = tmp_path / "weights"
@@ -44,7 +45,8 @@ def test_a_remembered_digest_does_not_survive_an_edit_that_keeps_size_and_time(t
     before = path.stat()
     assert digests.file_digest(path) == hashlib.sha256(b"old").hexdigest()
     assert len(list((tmp_path / "cache").rglob("digests/*"))) == 1
-    # Edit it until the coarse clock gives it a new change time, which is the one time that cannot be set back.
+    # Rewrite the file and restore its mtime. Only its ctime, which cannot be set back, then reveals the edit.
+    # The file system's clock is coarse, so repeat until the ctime has changed.
     while path.stat().st_ctime_ns == before.st_ctime_ns:
         path.write_bytes(b"new")
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

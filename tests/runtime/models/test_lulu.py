@@ -1,4 +1,4 @@
-"""LULUV2 files, against what the original runtime computed.
+"""Compares batchrun's results on LULUV2 checkpoints with those of the original LULUV2 runtime.
 
 LULUV2 is a family of models that come as one pickled .pt file, and may run their layers in a second pass. The "golden"
 files in tests/fixtures/lulu hold tiny checkpoints, and the logits and tokens that they should give.
@@ -25,7 +25,7 @@ from tests.support.command import JobFolder
 
 GOLDEN = Path(__file__).parents[2] / "fixtures" / "lulu"
 CASES = json.loads((GOLDEN / "expected.json").read_text())
-PASS2 = GOLDEN / "two_pass.pass2.safetensors"
+PASS2 = GOLDEN / "two_pass.pass2.safetensors"  # The second-pass weights of the "two_pass" checkpoint.
 pytestmark = pytest.mark.filterwarnings("ignore:.*(no config|no native)")
 
 
@@ -49,7 +49,11 @@ def engine_for(name, **options):
 
 @torch.inference_mode()
 def assert_logits(engine, name, kind="logits", tolerance=2e-4):
-    """Check the logits at every position, each as a branch of the longer prompts, in steps that cut them up."""
+    """Compare the logits at every position of the three golden prompts with the golden tensors named `kind`.
+
+    Each prefix of a prompt is submitted as its own sequence, so it shares cached tokens with the longer ones. A forward
+    pass takes only 7 tokens, so the prompts are also split across passes.
+    """
     golden = load_file(GOLDEN / CASES[name]["logits"])
     network = engine._session.engine.network
     num_slots = 4000
@@ -107,8 +111,8 @@ def test_other_precisions_stay_close(precision, tolerance):
     assert_logits(engine_for("two_pass", precision=precision), "two_pass", tolerance=tolerance)
 
 
-def saved(folder, name, change):
-    """Save a copy of a golden checkpoint whose content `change` has edited, and return its path."""
+def save_edited_copy(folder, name, change):
+    """Load a golden checkpoint, edit it in place with `change`, save it in `folder`, and return the new path."""
     content = torch.load(GOLDEN / f"{name}.pt", weights_only=True)
     change(content)
     torch.save(content, folder / "model.pt")
@@ -117,14 +121,15 @@ def saved(folder, name, change):
 
 @pytest.mark.parametrize("where", ["nested", "whole"])
 def test_a_second_pass_in_the_checkpoint_is_found_and_can_be_left_out(where, tmp_path):
-    def embed(content):
+    def add_second_pass(content):
+        """Store the second-pass weights under a separate key ("nested"), or with the model's own ("whole")."""
         if where == "nested":
             content["extras"] = {"refiner": load_file(PASS2)}
         else:
             content["model"] = {f"base.{name}": tensor for name, tensor in content["model"].items()}
             content["model"] |= load_file(PASS2)
 
-    path = saved(tmp_path, "two_pass", embed)
+    path = save_edited_copy(tmp_path, "two_pass", add_second_pass)
     two_passes = batchrun.Engine(path, precision="fp32", passes=None)
     one_pass = batchrun.Engine(path, precision="fp32", passes=1)
     assert_logits(two_passes, "two_pass")
@@ -136,17 +141,17 @@ def test_a_matrix_that_modules_share_is_prepared_once(monkeypatch):
     shapes = []
     linear = PlainKernels.linear
 
-    def noting_linear(self, weight, *arguments, **keywords):
+    def recording_linear(self, weight, *arguments, **keywords):
         shapes.append(tuple(weight.shape))
         return linear(self, weight, *arguments, **keywords)
 
     def select_plain_kernels(device, dtype, *_):
         return PlainKernels(device, dtype)
 
-    monkeypatch.setattr(PlainKernels, "linear", noting_linear)
+    monkeypatch.setattr(PlainKernels, "linear", recording_linear)
     monkeypatch.setattr("batchrun.runtime.loading.select_kernels", select_plain_kernels)
     engine_for("vwm_banks")
-    # Each of these factors serves six modules.
+    # This checkpoint stores its matrices as products of factors. Each of these two factors is shared by six modules.
     assert shapes.count((96, 16)) == 1
     assert shapes.count((16, 16)) == 1
 
@@ -157,6 +162,7 @@ def test_a_matrix_that_modules_share_is_prepared_once(monkeypatch):
         (lambda file: file["model"].pop("model.layers.1.input_layernorm.weight"), "input_layernorm.weight is missing"),
         (lambda file: file["model"].pop("model.layers.1.mlp.up_proj.weight"), "layers.1.mlp.up_proj.weight is missing"),
         (lambda file: file["model"].update({"model.norm.weight": torch.ones(3)}), r"model.norm.weight has shape \[3\]"),
+        # A file without embeddings is taken to hold only changes to another model.
         (lambda file: file["model"].pop("model.embed_tokens.weight"), "a delta"),
         (lambda file: file.pop("model"), "under the key 'model'"),
         (lambda file: file.update(args=CallsWhenUnpickled(None, os.system)), "unsafe pickle.*system"),
@@ -168,23 +174,24 @@ def test_a_matrix_that_modules_share_is_prepared_once(monkeypatch):
 )
 def test_a_bad_file_is_refused_with_its_cause(change, message, tmp_path):
     with pytest.raises(Refusal, match=message):
-        batchrun.Engine(saved(tmp_path, "dense_tied", change))
+        batchrun.Engine(save_edited_copy(tmp_path, "dense_tied", change))
 
 
 def test_python_objects_in_the_metadata_are_never_run(tmp_path):
     objects = {"args": argparse.Namespace(out=Path("out")), "scores": np.arange(3.0), "best": np.float64(1)}
     objects |= {
         "counts": collections.defaultdict(int, a=1),
+        # A FileHandler would create the file "ran" if it were constructed.
         "trap": CallsWhenUnpickled(tmp_path / "ran", logging.FileHandler),
     }
-    path = saved(tmp_path, "dense_tied", lambda content: content.update(objects))
+    path = save_edited_copy(tmp_path, "dense_tied", lambda content: content.update(objects))
     assert_logits(batchrun.Engine(path, precision="fp32"), "dense_tied")
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_missing_config_can_be_given_with_nested_rope_parameters(tmp_path):
     config = {"num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 1e-5, "head_dim": None}
-    path = saved(tmp_path, "dense_tied", lambda content: content.pop("model_config"))
+    path = save_edited_copy(tmp_path, "dense_tied", lambda content: content.pop("model_config"))
     engine = batchrun.Engine(path, precision="fp32", model_config=config | {"rope_parameters": {"rope_theta": 1e4}})
     assert_logits(engine, "dense_tied")
 
@@ -204,12 +211,13 @@ def test_the_command_without_a_tokenizer_then_with_one(tmp_path):
     ]
     job.write(records)
     flags = ["--pass2", PASS2, "--precision", "fp32", "--max-tokens", 3]
-    job.run(*flags, "--pass1-logits", status=3)
+    job.run(*flags, "--pass1-logits", status=3)  # Status 3 means that some rows failed.
     rows = job.rows()
     assert "give --tokenizer" in rows["text", None]["error"]
     ids_row = rows["ids", None]
     assert ids_row["text"] is None
-    assert ids_row["executed_layers"] == 6
+    assert ids_row["executed_layers"] == 6  # The model runs its three layers twice.
+    # The column "taps" lists the files of extra tensors that were saved for the row.
     first_pass = load_file(job.output / ids_row["taps"][0])["pass1_logits"]
     assert len(first_pass) == 3
     assert (first_pass[0] - logits["pass1_logits.0"][-1]).abs().max() < 2e-4

@@ -1,7 +1,8 @@
-"""The seam for kinds of layer: a new mixer needs one class, and a family that names it.
+"""Tests that a new kind of layer needs only a subclass of `Mixer`, and a model family that names it.
 
-A "mixer" is the part of a layer that mixes tokens, such as attention. A "tuned" family has batchrun's own network, and
-the "general path" runs any other model on the modules of transformers.
+A "mixer" is the part of a layer that mixes tokens, such as attention. A "tuned" family runs on batchrun's own network,
+and the "general path" runs any other model on the modules of transformers. A "hybrid" model has both recurrent layers
+and attention layers.
 """
 
 import pytest
@@ -29,7 +30,7 @@ def test_a_dense_model_of_a_tuned_family_supports_every_feature(tiny_model):
     assert features_of(config_of(tiny_model)) == set(Feature)
 
 
-def test_recurrent_layers_rule_out_what_returns_to_earlier_tokens(hybrid_model):
+def test_recurrent_layers_rule_out_features_that_need_the_state_of_earlier_tokens(hybrid_model):
     missing = set(Feature) - features_of(config_of(hybrid_model))
     assert missing == {Feature.DRAFT_MODEL, Feature.DRAFT_HEAD_TRAINING, Feature.KV_PRUNING}
 
@@ -40,16 +41,17 @@ def test_the_general_path_supports_no_feature(tiny_model):
 
 @pytest.fixture
 def running_sum_mixer():
-    """A recurrent mixer that the source knows nothing of. It is in the table only during the test."""
+    """Define a new recurrent mixer, a decaying running sum. Defining it registers it in MIXERS, until the test ends."""
 
     class RunningSum(Mixer):
         name = "running_sum"
         state = State.RECURRENT
 
         def __init__(self, source, input_size):
+            # Ignore the weights of the mixer that this one replaces. Unused weights would get the model refused.
             source.weights.skip(f"{source.prefix}.linear_attn.")
-            self.output = lambda mixed, adapted: mixed
-            self.state_bytes = 4 * input_size
+            self.output = lambda mixed, adapted: mixed  # There is no output projection.
+            self.state_bytes = 4 * input_size  # The state is one fp32 vector.
             self._size = input_size
 
         @staticmethod
@@ -64,8 +66,8 @@ def running_sum_mixer():
             earlier_states = states.clone()
             sums = torch.empty_like(hidden)
             spans = tables.plans[self.name]
-            # A span is a stretch of one sequence's rows. It continues its parent span or else the stored state
-            # `source`, and stores its last state at `target`. A negative value stands for none.
+            # A span is a range of tokens from one sequence. It continues from its parent span, or else from the stored
+            # state `source`, and stores its final state at `target`. Each of the three is negative if there is none.
             for row_start, row_end, source, target, parent in spans:
                 total = torch.zeros(self._size)
                 if parent >= 0:
@@ -93,6 +95,7 @@ def test_a_new_recurrent_mixer_gives_the_same_answers_with_shared_prefixes(
     engine = engine_of(hybrid_model, step_tokens=25)
 
     shared = answer_all(engine, queries)
+    # With execution="full", each prompt is computed whole, without sharing prefixes.
     unshared = answer_all(engine_of(hybrid_model, execution="full"), queries)
 
     assert isinstance(engine.network.layers[0].mixer, running_sum_mixer)

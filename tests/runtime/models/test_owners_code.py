@@ -1,7 +1,10 @@
-"""Quazimoto checkpoints, with a stand-in for the owner's code, and the SpikeWhale tokenizer.
+"""Tests Quazimoto checkpoints and their tokenizer, SpikeWhale.
 
-A Quazimoto model's network is defined by its owner's model.py, which batchrun runs only if --model-code names it. Its
-tokenizer, SpikeWhale, always takes the longest key of its vocabulary that fits.
+A Quazimoto model's network is defined in a model.py from its author (the "owner"), which batchrun runs only if
+--model-code names it. These tests use a small stand-in for that file. A "hybrid" checkpoint mixes kinds of attention,
+and can generate only through the decoding loop in model.py.
+
+SpikeWhale is greedy: at each position it takes the longest matching key (token text) of its vocabulary.
 """
 
 import json
@@ -21,7 +24,7 @@ from tests.support.models import WORDS, prose
 
 SPECIAL = ["<pad>", "<unk>", "<bos>", "<eos>", "<|im_start|>", "<|im_end|>", "<|system|>", "<|user|>", "<|assistant|>"]
 MAX_TOKEN_LENGTH = 8
-BLOCK_SIZE = 64
+BLOCK_SIZE = 64  # The model's context length, in tokens.
 
 
 def as_key(text):
@@ -43,6 +46,7 @@ TOKENIZER = {
     "vocab": VOCAB,
     "vocab_size": len(VOCAB),
     "max_token_len": MAX_TOKEN_LENGTH,
+    # The first four special tokens need not be listed. "<absent>" is listed, but is not in the vocabulary.
     "special_tokens": [*SPECIAL[4:], "<absent>"],
 }
 
@@ -77,17 +81,18 @@ def test_the_tokenizer_takes_the_longest_key_and_decodes_back():
 
 def test_an_incomplete_character_is_decoded_as_the_replacement_character():
     tokenizer = spikewhale_tokenizer(TOKENIZER)
-    assert tokenizer.decode([VOCAB["\xe6"], VOCAB["<eos>"], VOCAB["a"]]) == "\ufffda"
+    assert tokenizer.decode([VOCAB["\xe6"], VOCAB["<eos>"], VOCAB["a"]]) == "\ufffd" + "a"
 
 
 def save_quazimoto(folder, is_hybrid=False, **changes):
-    """Save a checkpoint with its code and tokenizer, and return its network. `changes` replace keys of the file."""
+    """Save a checkpoint with its code and tokenizer, and return its network. `changes` overrides its entries."""
     torch.manual_seed(0)
     stored = {"vocab_size": len(VOCAB), "block_size": BLOCK_SIZE, "use_mtp": True, "mtp_layers": 2}
     config = quazimoto.QuazimotoConfig(**stored, use_morphable=is_hybrid, use_triattention=is_hybrid)
     net = quazimoto.QuazimotoLM(config)
     content = {"model": net.state_dict(), "family_config": stored, "vocab_size": len(VOCAB)}
     if is_hybrid:
+        # A hybrid's file lists each layer's attention mode. It stores the `triattn` weights under their own key.
         net.layers[1].attn.mode = "lin"
         content["model"] = {name: tensor for name, tensor in content["model"].items() if not name.startswith("triattn")}
         content |= {"modes": ["full", "lin"], "triattn": {"budget": 99}, "triattn_stats": net.triattn.state_dict()}
@@ -107,7 +112,7 @@ def next_logits(net, ids):
 
 
 def greedy(net, ids, count):
-    """Return the next `count` tokens, each of which sees at most the BLOCK_SIZE before it."""
+    """Return the next `count` tokens, each predicted from at most the last BLOCK_SIZE tokens."""
     for _ in range(count):
         token = next_logits(net, ids[-BLOCK_SIZE:]).argmax().item()
         ids = [*ids, token]
@@ -151,9 +156,9 @@ def test_a_window_goes_past_the_block_size(tmp_path):
     assert row["token_ids"] == greedy(net, chat("the"), 70)
 
 
-def test_only_a_chat_ends_at_its_own_token(tmp_path):
+def test_the_end_of_turn_token_ends_a_chat_but_not_a_raw_prompt(tmp_path):
     net = save_quazimoto(tmp_path)
-    net.head.bias[VOCAB["<|im_end|>"]] = 99
+    net.head.bias[VOCAB["<|im_end|>"]] = 99  # Make the model always predict this token.
     save_quazimoto(tmp_path, model=net.state_dict())
     rows = engine_in(tmp_path).run([{"prompt": "the"}, {"prompt": "the", "raw": True}], max_tokens=3)
     assert [row["finish_reason"] for row in rows] == ["eos", "length"]
@@ -172,12 +177,12 @@ def sampling_request(request_id):
 
 def test_a_hybrids_config_is_completed_from_its_file_and_from_defaults(hybrid_engine):
     config = hybrid_engine._session.engine.network.net.config
-    assert config.triattn_budget == 99
+    assert config.triattn_budget == 99  # This is from the file, and the next two are defaults.
     assert config.triattn_window == 128
     assert config.morph_k_full == 4
 
 
-def test_a_hybrid_samples_from_each_requests_own_stream(hybrid_engine):
+def test_a_hybrid_has_a_separate_random_stream_for_each_request(hybrid_engine):
     requests = [sampling_request("a"), sampling_request("b")]
     forwards = [row["token_ids"] for row in hybrid_engine.run(requests)]
     backwards = [row["token_ids"] for row in hybrid_engine.run(requests[::-1])]
@@ -207,13 +212,14 @@ def test_vocabulary_sizes_that_disagree_are_refused(tmp_path):
         engine_in(tmp_path)
 
 
-def test_code_runs_only_when_named_and_is_part_of_the_identity(tmp_path):
+def test_model_code_runs_only_when_named_and_editing_it_blocks_a_resume(tmp_path):
     save_quazimoto(tmp_path)
     job = JobFolder(tmp_path, tmp_path / "model.pt")
     job.write([{"id": 1, "prompt": "the", "max_tokens": 2}])
     job.run(status=2)
     assert "--model-code FILE" in job.log
     assert job.run("--model-code", tmp_path / "model.py")["computed"] == 1
+    # The command that `batchrun status` suggests must keep the flag.
     assert f"--model-code={tmp_path}/model.py" in job.status("--max-tokens", 1, "--system", "x")["command"]
     with (tmp_path / "model.py").open("a") as file:
         print("# edited", file=file)

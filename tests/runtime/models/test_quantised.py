@@ -1,4 +1,8 @@
-"""Quantised checkpoints, against transformers on the weights that their codes stand for."""
+"""Compares batchrun on quantised checkpoints with transformers on the dequantised ("dense") weights.
+
+`quick(n, cases)` marks all but the first n cases as slow. The `split` of `to_gguf` is llama.cpp's name for the
+pre-tokenizer, and "mystery" is one that batchrun does not know.
+"""
 
 import shutil
 from pathlib import Path
@@ -26,14 +30,15 @@ from tests.support.engines import RememberingReference, assert_matches_transform
 from tests.support.models import edit_json, save_model
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "quantised"
-WIDE = {"intermediate_size": 128}
+WIDE = {"intermediate_size": 128}  # Unlike the tiny model's 112, this divides into groups of 32 weights.
 
 
-def assert_is_like(model, dense):
+def assert_matches_dense_model(model, dense):
     """Check a quantised model against transformers on `dense`, which holds the same weights in floating point."""
     reference = RememberingReference(dense)
     for options in ({"step_tokens": 50}, {"kernels": "plain"}):
         assert_matches_transformers(engine_of(model, **options), reference, mixed_queries(1, words=30))
+    # In bf16, our error may be only a little larger than that of transformers.
     assert_bf16_rule(dense, mixed_queries(documents=4, questions=10, words=20), "cpu", model)
 
 
@@ -68,7 +73,7 @@ def test_compressed_tensors_match_their_dense_weights(preset, changes, tmp_path)
     weights = {name: unpacked.state_dict()[name].float() for name in original}
     quantised_name = "model.layers.0.mlp.up_proj.weight"
     assert not weights[quantised_name].equal(original[quantised_name])
-    assert_is_like(model, with_weights(source, tmp_path / "dense", weights))
+    assert_matches_dense_model(model, with_weights(source, tmp_path / "dense", weights))
 
 
 def test_fp8_blocks_in_a_mixture_of_experts(tmp_path, capsys):
@@ -81,27 +86,28 @@ def test_fp8_blocks_in_a_mixture_of_experts(tmp_path, capsys):
         scale_of_each_weight = torch.kron(written[f"{name}_scale_inv"], torch.ones(8, 16))
         dense[name] = written[name].float() * scale_of_each_weight
     model = with_weights(source, tmp_path / "model", dense | written, quantization_config=config.to_dict())
-    assert_is_like(model, with_weights(source, tmp_path / "dense", dense))
+    assert_matches_dense_model(model, with_weights(source, tmp_path / "dense", dense))
     assert "activations keep the full precision" in capsys.readouterr().out
 
 
 def packed_model(name, folder):
-    """Return a model with a fixture's packed weights, and one with the weights that they stand for."""
+    """Save a model with the packed GPTQ or AWQ weights of a fixture, and its dense equivalent. Return both folders."""
     source = save_model(folder / "source", **quantised.SHAPE)
     fixture = quantised.FIXTURES[name]
-    others = {key: tensor for key, tensor in load_file(source / "model.safetensors").items() if "_proj" not in key}
+    unquantised = {key: tensor for key, tensor in load_file(source / "model.safetensors").items() if "_proj" not in key}
     dense = {f"model.layers.0.{module}.weight": quantised.on_grid(name, module).weight for module in quantised.MODULES}
     config = {"quant_method": name.split("-")[0], "bits": fixture.bits, "group_size": fixture.group_size}
     if "v2" in name:
         config["checkpoint_format"] = "gptq_v2"
+    # Old GPTQ tools save an all-zero bias for a module that has none. It must be ignored.
     packed = load_file(FIXTURES / f"{name}.safetensors") | {"model.layers.0.mlp.up_proj.bias": torch.zeros(96)}
-    model = with_weights(source, folder / "model", others | packed, quantization_config=config)
-    return model, with_weights(source, folder / "dense", others | dense)
+    model = with_weights(source, folder / "model", unquantised | packed, quantization_config=config)
+    return model, with_weights(source, folder / "dense", unquantised | dense)
 
 
 @pytest.mark.parametrize("name", quantised.FIXTURES)
 def test_gptq_and_awq_match_their_dense_weights(name, tmp_path):
-    assert_is_like(*packed_model(name, tmp_path))
+    assert_matches_dense_model(*packed_model(name, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -113,11 +119,11 @@ def test_gptq_and_awq_match_their_dense_weights(name, tmp_path):
         ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "gemv"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
         ({"quant_method": "compressed-tensors", "format": "int-quantized", "transform_config": {"u": 1}}, "transform"),
-        ({"quant_method": "awq", "bits": 4}, "q_proj.weight"),  # Its tensors are GPTQ's.
+        ({"quant_method": "awq", "bits": 4}, "q_proj.weight"),  # The config says AWQ, but the tensors are GPTQ's.
         (None, "q_proj.weight is missing"),
     ],
 )
-def test_a_scheme_that_we_lack_is_named(config, named, tmp_path):
+def test_an_unsupported_scheme_is_named_in_the_refusal(config, named, tmp_path):
     model, _ = packed_model("gptq", tmp_path)
     edit_json(model / "config.json", quantization_config=config)
     with pytest.raises(Refusal, match=named):
@@ -140,11 +146,11 @@ def test_a_gguf_file_matches_its_dense_weights(family, kind, tmp_path):
             blocks = gguf.quantize(tensor.numpy(), ggml_type)
             dense[name] = torch.from_numpy(gguf.dequantize(blocks, ggml_type))
     model = to_gguf(source, tmp_path / "model.gguf", kind)
-    assert_is_like(model, with_weights(source, tmp_path / "dense", dense))
+    assert_matches_dense_model(model, with_weights(source, tmp_path / "dense", dense))
 
 
 @pytest.mark.parametrize("kind", gguf_tensors.BLOCK_TYPES)
-def test_any_block_of_gguf_means_what_its_library_says(kind, tmp_path):
+def test_random_gguf_blocks_dequantise_as_in_the_gguf_library(kind, tmp_path):
     ggml_type = gguf.GGMLQuantizationType[kind]
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
     num_rows = 7
@@ -158,12 +164,13 @@ def test_any_block_of_gguf_means_what_its_library_says(kind, tmp_path):
     matrix = gguf_tensors.read_tensor(GgufCheckpoint("", tmp_path, file=file), entry)
 
     np.testing.assert_allclose(matrix.float(), gguf.dequantize(data, ggml_type), rtol=1e-5, atol=1e-4)
+    # The matrix must stay quantised in memory.
     codes_per_byte = 2 if kind.startswith("Q4") else 1
     assert matrix.codes.nbytes == num_rows * blocks_per_row * block_size // codes_per_byte
 
 
 @pytest.mark.slow
-def test_a_ggufs_tokenizer_is_its_models_own(smol, tmp_path):
+def test_a_gguf_tokenizer_matches_that_of_the_original_model(smol, tmp_path):
     source = save_model(tmp_path / "source", vocab_size=49152, hidden_size=32, num_hidden_layers=1)
     AutoTokenizer.from_pretrained(smol).save_pretrained(source)
     model = to_gguf(source, tmp_path / "m.gguf", split="smollm")

@@ -1,4 +1,4 @@
-"""A model that we would run wrongly is refused, with the cause."""
+"""Tests that batchrun refuses to load a model that it would run incorrectly, and that the error names the cause."""
 
 import shutil
 
@@ -10,7 +10,7 @@ from batchrun.core.errors import Refusal
 from tests.support.engines import engine_of
 from tests.support.models import edit_json
 
-UP = "model.layers.1.mlp.up_proj.weight"
+UP_PROJ_WEIGHT = "model.layers.1.mlp.up_proj.weight"
 FILE_NAMES = ["config.json", "model.safetensors", "tokenizer.json"]
 
 
@@ -20,7 +20,7 @@ def model(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "named"),
+    ("changes", "message"),
     [
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
@@ -34,26 +34,26 @@ def model(tiny_model, tmp_path):
         ({"attention_bias": True}, "q_proj.bias is missing"),
     ],
 )
-def test_an_unsupported_config_is_refused(model, changes, named):
+def test_an_unsupported_config_is_refused(model, changes, message):
     edit_json(model / "config.json", **changes)
-    with pytest.raises(Refusal, match=named):
+    with pytest.raises(Refusal, match=message):
         engine_of(model)
 
 
 @pytest.mark.parametrize(
-    ("damage", "named"),
+    ("damage", "message"),
     [
-        (lambda weights: weights.pop(UP), f"{UP} is missing"),
+        (lambda weights: weights.pop(UP_PROJ_WEIGHT), f"{UP_PROJ_WEIGHT} is missing"),
         (lambda weights: weights.pop("lm_head.weight"), "lm_head.weight is missing"),
-        (lambda weights: weights.update({UP: weights[UP].to(torch.int8)}), "quantised"),
+        (lambda weights: weights.update({UP_PROJ_WEIGHT: weights[UP_PROJ_WEIGHT].to(torch.int8)}), "quantised"),
         (lambda weights: weights.update({"model.layers.0.mlp.up_proj.bias": torch.ones(112)}), "up_proj.bias"),
     ],
 )
-def test_weights_that_do_not_fit_are_refused(model, tiny_model, damage, named):
+def test_weights_that_do_not_fit_are_refused(model, tiny_model, damage, message):
     weights = load_file(tiny_model / "model.safetensors")
     damage(weights)
     save_file(weights, model / "model.safetensors")
-    with pytest.raises(Refusal, match=named):
+    with pytest.raises(Refusal, match=message):
         engine_of(model)
 
 

@@ -1,4 +1,8 @@
-"""A GGUF file's tokenizer gives the ids of llama.cpp, whose own output for these vocabularies is written out here."""
+"""Tests that a GGUF file's tokenizer gives the same tokens as llama.cpp, whose output is hard-coded here.
+
+A "piece" is SentencePiece's word for a token's text, in which "▁" stands for a space. A "decision" is a multiple-choice
+query, whose options are labelled with letters.
+"""
 
 from dataclasses import replace
 
@@ -15,7 +19,7 @@ from benchmarks.quantise import to_gguf
 from tests.support.engines import answer_all, ask, load_config_of
 from tests.support.models import INSTRUCT, VOCABULARY, prose
 
-# In the order of their scores. Runs of spaces share the lowest, as they do in Llama 2.
+# The pieces are listed from the highest score to the lowest. All runs of spaces share the lowest score, as in Llama 2.
 MERGED = ["▁t", "he", "▁the", "▁[", "IN", "ST", "INST", "▁A", "▁B"]
 SPACES = ["▁▁", "▁▁▁", "▁▁▁▁"]
 LETTERS = list("▁theINST[]/AB")
@@ -33,7 +37,7 @@ SENTENCEPIECE = {
     "token_type": [UNKNOWN, CONTROL, CONTROL] + [BYTE] * len(BYTES) + [NORMAL] * len(MERGED + LETTERS + SPACES),
     "scores": [0.0] * len(CONTROLS + BYTES) + RANKED_SCORES + [-1e9] * len(SPACES),
 }
-# A text, changes to the file's keys, and llama.cpp's pieces.
+# Each case has a text, overrides for the file's `tokenizer.ggml.*` keys, and the pieces that llama.cpp produces.
 PIECES = [
     ("the", {}, "<s> ▁the"),
     (" the", {}, "<s> ▁ ▁the"),
@@ -50,7 +54,10 @@ def model_file(tiny_model, tmp_path_factory):
 
 
 def with_tokenizer(model_file, keys, without=()):
-    """Return the checkpoint with these keys of tokenizer.ggml, and with no key whose name ends as one of `without`."""
+    """Return the checkpoint with edited metadata.
+
+    Keys that end in any of the suffixes `without` are removed. Then `keys` are set, with the prefix `tokenizer.ggml.`.
+    """
     checkpoint = find_gguf(str(model_file), revision=None, tokenizer=None)
     metadata = {key: value for key, value in checkpoint.metadata.items() if not key.endswith(without)}
     for key, value in keys.items():
@@ -59,6 +66,7 @@ def with_tokenizer(model_file, keys, without=()):
 
 
 def sentencepiece(model_file, **keys):
+    """Return the checkpoint with SENTENCEPIECE in place of its own BPE tokenizer, and with an [INST] chat template."""
     checkpoint = with_tokenizer(model_file, SENTENCEPIECE | keys, without=("merges", "pre", "_token", "_token_id"))
     return replace(checkpoint, metadata=checkpoint.metadata | {"tokenizer.chat_template": INSTRUCT})
 
@@ -79,7 +87,7 @@ def sentencepiece_engine(model_file):
     return engine_for(sentencepiece(model_file))
 
 
-def test_decisions_on_one_document_get_their_whole_texts_tokens_and_spaced_letters(sentencepiece_engine):
+def test_a_decision_is_tokenised_like_its_whole_text_and_its_letters_start_with_a_space(sentencepiece_engine):
     renderer = sentencepiece_engine.renderer
     for question in ("the", "a"):
         query = Query(Settings(), document=prose(0, 40), question=question, choices=["yes", "no"])
@@ -94,7 +102,7 @@ def test_control_token_text_in_a_document_stays_text(sentencepiece_engine):
     assert renderer.tokenizer.token_to_id("</s>") not in prompt.token_ids
 
 
-def test_a_sentencepiece_model_follows_a_pattern(sentencepiece_engine):
+def test_a_sentencepiece_model_follows_a_regex(sentencepiece_engine):
     (answer,) = answer_all(sentencepiece_engine, [ask("the", regex="he the", max_tokens=12)])
     assert answer.text == "he the"
 
@@ -109,9 +117,9 @@ def test_llama_3_starts_with_bos_unless_the_file_says_otherwise(model_file, keys
     assert starts_with_bos == has_bos
 
 
-def test_no_end_token_is_past_the_vocabulary_so_names_can_be_scored(model_file):
+def test_an_end_token_outside_the_vocabulary_is_ignored_so_option_names_can_be_scored(model_file):
     engine = engine_for(with_tokenizer(model_file, {"bos_token_id": 1, "eot_token_id": VOCABULARY + 1}))
-    assert engine.renderer.eos_token_ids == {0, 2}
+    assert engine.renderer.eos_token_ids == {0, 2}  # These are <|endoftext|> and <|im_end|>.
     assert engine.renderer.tokenizer.get_vocab_size() == VOCABULARY
     (answer,) = answer_all(engine, [Query(Settings(scoring="name"), question="the", choices=["rent", "rent lease"])])
     assert sum(answer.probabilities) == pytest.approx(1)

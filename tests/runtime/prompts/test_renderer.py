@@ -1,7 +1,7 @@
-"""The renderer gives the tokens that transformers would, and refuses what the model cannot take.
+"""Tests that the renderer gives the same tokens as transformers, and refuses input that the model cannot take.
 
 The renderer turns a query into a prompt: its text, through the chat template, and its token ids. A "control token" is
-one like <|im_end|>, which shapes a chat.
+a special token that marks the structure of a chat, such as <|im_end|>. "Letters" label a question's choices: A, B, ...
 """
 
 import random
@@ -22,6 +22,7 @@ from tests.support.models import prose, save_model
 
 @pytest.fixture(scope="module")
 def pieces_model(tmp_path_factory):
+    """Save a model with a tokenizer like Llama 2's, which adds BOS, and an [INST] template without a system role."""
     return save_model(tmp_path_factory.mktemp("pieces"), tokenizer="pieces")
 
 
@@ -57,6 +58,7 @@ def test_questions_on_one_document_get_the_tokens_of_their_whole_text(model):
     renderer = renderer_of(model)
     reference = AutoTokenizer.from_pretrained(model)
     rng = random.Random(0)
+    # The document is tokenised once and reused, so try endings whose tokens could depend on the text that follows.
     endings = ["", " ", "\n\n\n", "." * 150, " " * 99, "1234567" * 20, "日本語" * 20, "🙂" * 30, "the" * 40]
     for seed, ending in enumerate(endings):
         document = prose(seed, 120) + ending
@@ -87,9 +89,10 @@ def test_letters_are_the_tokens_that_would_follow_the_prompt(model, raw):
     reference = AutoTokenizer.from_pretrained(model)
     query = Query(Settings(raw=raw), question="the", choices=list(string.ascii_lowercase))
     prompt = prompt_of(renderer_of(model), query)
-    lead = " " if raw or prompt.text.endswith("[/INST]") else ""
+    # The answer starts with a space in raw text and after [/INST], but not after the newline that ends a ChatML prompt.
+    separator = " " if raw or prompt.text.endswith("[/INST]") else ""
     for letter, token in zip(string.ascii_uppercase, prompt.choice_token_ids, strict=True):
-        assert reference.encode(prompt.text + lead + letter, add_special_tokens=raw) == [*prompt.token_ids, token]
+        assert reference.encode(prompt.text + separator + letter, add_special_tokens=raw) == [*prompt.token_ids, token]
 
 
 def test_control_token_text_in_data_stays_text(model):
@@ -137,7 +140,7 @@ def test_a_model_without_a_template_refuses_messages(renderer_without_template):
         render(renderer_without_template, Query(Settings(), messages=[{"role": "user", "content": "a"}]))
 
 
-def test_length_is_bounded_and_never_cut(pieces_model):
+def test_a_prompt_that_is_too_long_is_an_error_and_is_not_truncated(pieces_model):
     renderer = renderer_of(pieces_model, max_length=10)
     token_ids = [5] * 6
     assert prompt_of(renderer, Query(Settings(max_tokens=4), prompt_token_ids=token_ids)).token_ids == [5] * 6
@@ -145,7 +148,7 @@ def test_length_is_bounded_and_never_cut(pieces_model):
         render(renderer, Query(Settings(max_tokens=5), prompt_token_ids=token_ids))
 
 
-def test_a_maximum_length_beyond_the_models_is_refused(pieces_model):
+def test_a_maximum_length_above_the_models_limit_is_refused(pieces_model):
     with pytest.raises(Refusal, match="more than the model's 1024"):
         renderer_of(pieces_model, max_length=1025)
 
@@ -154,10 +157,10 @@ def test_a_maximum_length_beyond_the_models_is_refused(pieces_model):
     ("query", "message"),
     [
         (ask("a", system="b"), "no system role"),
-        (Query(Settings(), prompt_token_ids=[640]), "outside the model's vocab"),
+        (Query(Settings(), prompt_token_ids=[640]), "outside the model's vocab"),  # The last valid id is 639.
     ],
 )
-def test_what_the_model_cannot_take_is_an_error_of_the_row(pieces_model, query, message):
+def test_input_that_the_model_cannot_take_is_a_row_error(pieces_model, query, message):
     with pytest.raises(RowError, match=message):
         render(renderer_of(pieces_model), query)
 
@@ -166,7 +169,7 @@ def test_what_the_model_cannot_take_is_an_error_of_the_row(pieces_model, query, 
     ("role", "variables", "left_out"),
     [("tool", None, "message 1, whose role is 'tool'"), ("system", {"tools": [{"name": "f"}]}, "the tools")],
 )
-def test_what_a_template_leaves_out_is_an_error(tiny_model, tmp_path, role, variables, left_out):
+def test_input_that_the_template_silently_drops_is_an_error(tiny_model, tmp_path, role, variables, left_out):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     template = "{% for m in messages if m.role in ['system', 'user'] %}{{ m.content }} {% endfor %}"
     (model / "chat_template.jinja").write_text(template)

@@ -1,6 +1,7 @@
-"""Tokenizers in the forms that folders and the hub's cache hold them.
+"""Tests loading a tokenizer from a model's folder, and from the Hugging Face Hub's cache.
 
-"Tekken" is Mistral's format of tokenizer, which comes as tekken.json.
+"Tekken" is Mistral's tokenizer format, which is stored as tekken.json. The "model identity" is the set of digests that
+an output folder records, so that a rerun can tell whether the model has changed.
 """
 
 import base64
@@ -53,9 +54,9 @@ def test_tekken_beside_a_tokenizer_is_not_handed_to_mistral_common(model, monkey
     expected = encoded(find_checkpoint(str(model), revision=None), "the rent")
 
     # This is what transformers does on finding that mistral-common is installed.
-    automatic = "transformers.models.auto.tokenization_auto"
-    monkeypatch.setattr(f"{automatic}.TOKENIZER_MAPPING_NAMES", {"mistral": "MistralCommonBackend"})
-    monkeypatch.setattr(f"{automatic}._use_mistral_format", lambda *arguments, **options: True)
+    auto_module = "transformers.models.auto.tokenization_auto"
+    monkeypatch.setattr(f"{auto_module}.TOKENIZER_MAPPING_NAMES", {"mistral": "MistralCommonBackend"})
+    monkeypatch.setattr(f"{auto_module}._use_mistral_format", lambda *arguments, **options: True)
     write_tekken(model, [])
     checkpoint = find_checkpoint(str(model), revision=None)
     assert encoded(checkpoint, "the rent") == expected
@@ -64,7 +65,7 @@ def test_tekken_beside_a_tokenizer_is_not_handed_to_mistral_common(model, monkey
 
 @pytest.fixture
 def tekken_checkpoint(model):
-    """A model whose only vocabulary is tekken.json."""
+    """Return a checkpoint whose only vocabulary file is tekken.json."""
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (model / name).unlink()
     (model / "chat_template.jinja").write_text(INSTRUCT)
@@ -73,6 +74,7 @@ def tekken_checkpoint(model):
 
 
 def test_tekken_alone_is_the_tokenizer(tekken_checkpoint):
+    # These are the token ids of <s>, [INST], the byte 0 and "he".
     bos = 1
     inst = 3
     first_byte = 6
@@ -87,12 +89,14 @@ def test_tekken_alone_is_in_the_tokenizers_digest(tekken_checkpoint, model):
 
 
 def test_the_templates_end_of_turn_ends_a_reply_though_no_file_lists_it(model):
+    # Remove <|im_end|> from every list of EOS tokens. Id 0 is <|endoftext|>, and 9999 is outside the vocabulary.
     for name in ("config.json", "generation_config.json"):
         edit_json(model / name, eos_token_id=[0, 9999])
     edit_json(model / "tokenizer_config.json", eos_token="<|endoftext|>")
     renderer = renderer_of(model)
     assert renderer.eos_token_ids == {0}
     (chat_prompt,) = render(renderer, ask("the"))
+    # `more_ends` holds the tokens that end this prompt's reply, besides EOS.
     assert chat_prompt.more_ends == {renderer.tokenizer.token_to_id("<|im_end|>")}
     (raw_prompt,) = render(renderer, ask("the", raw=True))
     assert not raw_prompt.more_ends
@@ -100,7 +104,10 @@ def test_the_templates_end_of_turn_ends_a_reply_though_no_file_lists_it(model):
 
 @pytest.fixture
 def snapshot(tiny_model, tmp_path, monkeypatch):
-    """A model in an offline cache, whose listing of the repository also has merges.txt."""
+    """Put a model in an offline Hub cache, and return its snapshot folder.
+
+    The cached file listing also names merges.txt, which has not been downloaded and which batchrun does not need.
+    """
     repository = tmp_path / "cache" / "models--owner--tiny"
     folder = shutil.copytree(tiny_model, repository / "snapshots" / COMMIT)
     (repository / "refs").mkdir()
@@ -121,9 +128,10 @@ def test_an_offline_cache_may_lack_only_files_that_are_not_read(snapshot):
         find_checkpoint("owner/tiny", revision=None)
 
 
-def test_an_output_stays_valid_when_the_spare_files_arrive(snapshot, tmp_path):
+def test_an_output_stays_valid_when_unneeded_files_are_downloaded_later(snapshot, tmp_path):
     output = OutputFolder(tmp_path / "results")
     job = job_from({"manifest": [], "model": "owner/tiny", "output": output.path})
+    # Record the model identity in the output folder, as a first run would.
     identity = output.pin(PIN, initial_model_identity(load_config_for(job, output), "fp32"))
 
     (snapshot / "merges.txt").write_text("t h")

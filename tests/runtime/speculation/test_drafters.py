@@ -1,7 +1,10 @@
-"""The drafters of speculative decoding, which propose tokens for the model to verify.
+"""Tests the drafters of speculative decoding, which propose tokens for the "target" model to verify.
 
-Verifying hides a drafter's mistakes, so each one's drafts are compared with a slow version, or must be accepted.
-A slow version is a function of the real tokens so far and of the draft tokens after them. It returns the next logits.
+A faulty drafter still gives the right output, because verification rejects its tokens. So each test either compares
+the drafter's probabilities with a slow reference, or checks that enough of its tokens are accepted. A slow reference
+takes the real tokens so far and the draft tokens after them, and returns the logits of the next token.
+
+MTP stands for multi-token prediction. A "hybrid" model mixes kinds of layer, such as recurrent and attention layers.
 """
 
 import json
@@ -23,7 +26,7 @@ from tests.support.engines import Reference
 from tests.support.models import SHAPE, VOCABULARY, prose, save_model
 
 HIDDEN = SHAPE["hidden_size"]
-NUM_HEADS = 3
+NUM_HEADS = 3  # The number of MTP or Medusa heads. Each drafts one position further ahead than the one before.
 REQUESTS = [
     {"id": 0, "document": prose(0, 12), "question": prose(0, 2), "max_tokens": 12},
     {"id": 1, "document": prose(0, 12), "question": prose(1, 2), "max_tokens": 12},
@@ -34,8 +37,8 @@ REQUESTS = [
 class Offer(NamedTuple):
     """A token that a drafter offered."""
 
-    real_tokens: list[int]  # The prompt, and what had been generated.
-    draft_tokens: list[int]  # Its ancestors in the draft.
+    real_tokens: list[int]  # The prompt and the tokens generated so far.
+    draft_tokens: list[int]  # The draft tokens between `real_tokens` and this token.
     token: int
     probability: float
 
@@ -45,18 +48,18 @@ def random_weight(*shape):
 
 
 def watched_run(model, monkeypatch, **options):
-    """Run REQUESTS with speculation, which must change no token. Return the rows, and all the drafter's offers."""
+    """Run REQUESTS with speculation, and check that it changes no token. Return the rows and the drafter's offers."""
     engine = batchrun.Engine(model, precision="fp32", draft_tokens=5, **options)
     drafter = engine._session.engine.speculator.drafter
-    real_fill = drafter.fill
-    real_offer = Draft.offer
-    real_tokens_of = {}  # By the id of a draft.
+    original_fill = drafter.fill
+    original_offer = Draft.offer
+    real_tokens_by_draft = {}  # The keys are `id(draft)`.
     offers = []
 
     def watched_fill(drafts):
         for branch, draft in drafts.items():
-            real_tokens_of[id(draft)] = branch.prompt.token_ids + branch.generation.token_ids
-        real_fill(drafts)
+            real_tokens_by_draft[id(draft)] = branch.prompt.token_ids + branch.generation.token_ids
+        original_fill(drafts)
 
     def watched_offer(draft, parent, token, probability):
         draft_tokens = []
@@ -64,8 +67,8 @@ def watched_run(model, monkeypatch, **options):
         while ancestor != ROOT:
             draft_tokens.insert(0, draft.nodes[ancestor].token)
             ancestor = draft.nodes[ancestor].parent
-        offers.append(Offer(real_tokens_of[id(draft)], draft_tokens, token, probability))
-        return real_offer(draft, parent, token, probability)
+        offers.append(Offer(real_tokens_by_draft[id(draft)], draft_tokens, token, probability))
+        return original_offer(draft, parent, token, probability)
 
     drafter.fill = watched_fill
     with monkeypatch.context() as patch:
@@ -77,7 +80,7 @@ def watched_run(model, monkeypatch, **options):
 
 
 def assert_probabilities_match(offers, slow_logits):
-    """Compare the first few offers, and about 40 spread over the rest, with the slow version."""
+    """Compare the first few offers, and about 40 spread over the rest, with the slow reference."""
     assert len(offers) > 200
     assert any(offer.draft_tokens for offer in offers)
     for offer in offers[:3] + offers[:: len(offers) // 40]:
@@ -87,7 +90,10 @@ def assert_probabilities_match(offers, slow_logits):
 
 
 def final_states_before_newest(target, real_tokens):
-    """Return the final hidden states [tokens - 1, hidden] of transformers' model. The last gave the newest token."""
+    """Return the target's final hidden states [tokens - 1, hidden] for all tokens but the newest.
+
+    The newest token was sampled from the last of these states, and has not been through the model yet.
+    """
     return target.model(torch.tensor([real_tokens[:-1]])).last_hidden_state[0]
 
 
@@ -103,7 +109,7 @@ def test_ngram_continues_the_latest_longest_match(tiny_model, monkeypatch):
             for end in range(length, len(tokens)):
                 if tokens[end - length : end] == tokens[-length:]:
                     matches.append((length, end))
-        _, best_end = max(matches)
+        _, best_end = max(matches)  # The longest match wins, and then the latest.
         assert offer.token == tokens[best_end]
 
 
@@ -133,7 +139,7 @@ def test_medusa_heads_draft_as_their_formula_says(tiny_model, holds_whole_model,
     tensors = {f"{name}.weight": random_weight(HIDDEN, HIDDEN) for name in block_names}
     tensors |= {f"{name}.bias": random_weight(HIDDEN) for name in block_names}
     if holds_whole_model:
-        tensors["lm_head.weight"] = random_weight(1)  # It stands for the rest of the model, which must be ignored.
+        tensors["lm_head.weight"] = random_weight(1)  # This stands in for the model's own weights, which are ignored.
     else:
         tensors |= {f"{head}.{num_blocks}.weight": random_weight(VOCABULARY, HIDDEN) for head in range(NUM_HEADS)}
     torch.save(tensors, tmp_path / "medusa_lm_head.pt")
@@ -152,7 +158,7 @@ def test_medusa_heads_draft_as_their_formula_says(tiny_model, holds_whole_model,
     assert_probabilities_match(offers, slow_logits)
 
 
-def test_a_hybrids_own_mtp_layer_drafts_as_a_transformers_layer_on_shifted_rows(tmp_path, monkeypatch):
+def test_the_built_in_mtp_layer_of_qwen3_5_matches_a_transformers_layer(tmp_path, monkeypatch):
     model = save_model(tmp_path / "model", "qwen3_5_text")
     target = Reference(model).model
     one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
@@ -167,11 +173,13 @@ def test_a_hybrids_own_mtp_layer_drafts_as_a_transformers_layer_on_shifted_rows(
     save_file(model_tensors | mtp_tensors, model / "model.safetensors")
 
     def norm(states, name):
+        # Qwen3.5 stores a norm's weight as an offset from 1.
         return F.rms_norm(states, (HIDDEN,), 1 + mtp_tensors[f"mtp.{name}.weight"], 1e-6)
 
     def slow_logits(real_tokens, draft_tokens):
         states = final_states_before_newest(target, real_tokens)
         for depth in range(len(draft_tokens) + 1):
+            # The hidden state of token t is paired with the embedding of token t + 1.
             embeddings = target.model.embed_tokens(torch.tensor(real_tokens[1:] + draft_tokens[:depth]))
             joined = torch.cat([norm(embeddings, "pre_fc_norm_embedding"), norm(states, "pre_fc_norm_hidden")], 1)
             fused = joined @ mtp_tensors["mtp.fc.weight"].T
@@ -185,6 +193,7 @@ def test_a_hybrids_own_mtp_layer_drafts_as_a_transformers_layer_on_shifted_rows(
 
 @pytest.fixture
 def catching_up_takes_several_passes(monkeypatch):
+    """Make a draft model read the tokens that it has not yet seen only 7 at a time."""
     monkeypatch.setattr("batchrun.runtime.speculation.growth._CATCH_UP_TOKENS", 7)
 
 
@@ -204,15 +213,16 @@ def test_a_draft_model_drafts_as_it_would_alone(tiny_model, tmp_path, monkeypatc
 def test_a_model_accepts_its_own_drafts(tiny_model, monkeypatch):
     rows, _ = watched_run(tiny_model, monkeypatch, speculate="draft", draft=tiny_model)
     for row in rows:
+        # Expect at least one accepted token per pass, not counting the prefill and the last pass.
         assert row["accepted_tokens"] >= row["forward_passes"] - 2
 
 
 EAGLE_HEAD_DIM = 16
-EAGLE_VOCABULARY = 200
+EAGLE_VOCABULARY = 200  # An EAGLE-3 draft network predicts only a subset of the target's vocabulary.
 
 
-def eagle_shapes(is_speculators, options):
-    """Return the shapes of an EAGLE-3 draft's tensors: those of its layer, and the others."""
+def eagle_shapes(in_speculators_format, options):
+    """Return the tensor shapes of an EAGLE-3 draft network, as two dicts: its decoder layer's, and all the others."""
     layer_shapes = {
         "self_attn.q_proj": (64, 2 * HIDDEN),
         "self_attn.k_proj": (32, 2 * HIDDEN),
@@ -226,7 +236,7 @@ def eagle_shapes(is_speculators, options):
         "post_attention_layernorm": (HIDDEN,),
     }
     other_shapes = {"fc": (HIDDEN, 3 * HIDDEN), "norm": (HIDDEN,), "lm_head": (EAGLE_VOCABULARY, HIDDEN)}
-    if is_speculators:
+    if in_speculators_format:
         layer_shapes["self_attn.q_norm"] = (EAGLE_HEAD_DIM,)
         layer_shapes["self_attn.k_norm"] = (EAGLE_HEAD_DIM,)
         other_shapes["embed_tokens"] = (VOCABULARY, HIDDEN)
@@ -237,11 +247,14 @@ def eagle_shapes(is_speculators, options):
     return layer_shapes, other_shapes
 
 
-def save_eagle(folder, is_speculators, **options):
-    """Save a random EAGLE-3 draft, in the layout of speculators or of its authors. Return its weights by module."""
+def save_eagle(folder, in_speculators_format, **options):
+    """Save a random EAGLE-3 draft network, and return its weights by module name.
+
+    `in_speculators_format` selects the file layout of the `speculators` library, rather than that of EAGLE's authors.
+    """
     torch.manual_seed(0)
-    layer_shapes, other_shapes = eagle_shapes(is_speculators, options)
-    layer_prefix = "layers.0" if is_speculators else "midlayer"
+    layer_shapes, other_shapes = eagle_shapes(in_speculators_format, options)
+    layer_prefix = "layers.0" if in_speculators_format else "midlayer"
     weights = {}
     stored = {}
     for name, shape in (layer_shapes | other_shapes).items():
@@ -250,12 +263,12 @@ def save_eagle(folder, is_speculators, **options):
             weights[name] += 1
         module = f"{layer_prefix}.{name}" if name in layer_shapes else name
         stored[f"{module}.weight"] = weights[name]
-    # For each token of the draft's vocabulary, this is what to add to get its id in the target's.
+    # "d2t" (draft to target) maps between the vocabularies: draft token i is target token i + d2t[i].
     weights["d2t"] = 2 * torch.arange(EAGLE_VOCABULARY) + 1
     stored["d2t"] = weights["d2t"]
 
     layer_config = {
-        "model_type": "qwen3" if is_speculators else "llama",
+        "model_type": "qwen3" if in_speculators_format else "llama",
         "hidden_size": HIDDEN,
         "intermediate_size": 80,
         "num_attention_heads": 4,
@@ -264,7 +277,7 @@ def save_eagle(folder, is_speculators, **options):
         "vocab_size": VOCABULARY,
         "rms_norm_eps": 1e-5,
     }
-    if is_speculators:
+    if in_speculators_format:
         config = {"speculators_model_type": "eagle3", "transformer_layer_config": layer_config | {"rope_theta": 500.0}}
         save_file(stored, folder / "model.safetensors")
     else:
@@ -275,7 +288,7 @@ def save_eagle(folder, is_speculators, **options):
 
 
 class SlowEagle:
-    """EAGLE-3 for one sequence, without a KV cache."""
+    """A reference implementation of EAGLE-3 for one sequence, without a KV cache."""
 
     def __init__(self, target, weights, options, rope_theta):
         self.target = target
@@ -296,13 +309,15 @@ class SlowEagle:
         return logits
 
     def _fused_taps(self, token_ids):
+        """Project the inputs of three of the target's layers (the "taps") to one feature vector for each token."""
         layer_inputs = self.target(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
+        # The default is [2, n // 2, n - 3], and the target has n = 8 layers.
         layers = self.options.get("eagle_aux_hidden_state_layer_ids", [2, 4, 5])
         taps = [self._norm(layer_inputs[layer][0], f"fc_norm.{tap}") for tap, layer in enumerate(layers)]
         return self._linear(self._norm(torch.cat(taps, 1), "input_norm"), "fc")
 
     def _layer(self, features, next_tokens):
-        """Run the positions from 0, each with the embedding of the token after it."""
+        """Run the decoder layer on the whole sequence, pairing each position's features with the next token."""
         embeddings = self.weights.get("embed_tokens", self.target.model.embed_tokens.weight)[next_tokens]
         normed_features = self._norm(features, "hidden_norm")
         joined = torch.cat([self._norm(embeddings, "input_layernorm"), normed_features], 1)
@@ -343,25 +358,26 @@ class SlowEagle:
 
 
 @pytest.mark.parametrize(
-    ("is_speculators", "options"),
+    ("in_speculators_format", "options"),
     [
         (False, {}),
         (True, {"eagle_aux_hidden_state_layer_ids": [3, 1, 5], "norm_before_residual": True, "norm_before_fc": True}),
         (True, {"fc_norm": True, "norm_output": True}),
     ],
 )
-def test_eagle_drafts_as_a_slow_version_does(is_speculators, options, tmp_path, monkeypatch):
+def test_eagle_drafts_match_a_slow_reference(in_speculators_format, options, tmp_path, monkeypatch):
     model = save_model(tmp_path / "target", num_hidden_layers=8)
-    weights = save_eagle(tmp_path, is_speculators, **options)
-    slow_eagle = SlowEagle(Reference(model).model, weights, options, rope_theta=500 if is_speculators else 10000)
+    weights = save_eagle(tmp_path, in_speculators_format, **options)
+    slow_eagle = SlowEagle(Reference(model).model, weights, options, rope_theta=500 if in_speculators_format else 10000)
 
     _, offers = watched_run(model, monkeypatch, speculate="eagle3", draft=tmp_path)
     assert_probabilities_match(offers, slow_eagle.logits)
 
 
-def test_an_owners_own_heads_draft_for_it(tmp_path):
+def test_a_quazimoto_model_drafts_with_its_own_mtp_heads(tmp_path):
     network = save_quazimoto(tmp_path)
-    network.embedding.weight *= 0.01  # Then it soon repeats itself, which heads of zeros can foresee.
+    # With tiny embeddings the model soon repeats one token. An all-zero MTP head predicts just such a repeat.
+    network.embedding.weight *= 0.01
     tensors = dict(network.state_dict())
     for name in tensors:
         if "mtp" in name:
@@ -375,15 +391,15 @@ def test_an_owners_own_heads_draft_for_it(tmp_path):
     assert speculated["accepted_tokens"] >= 8
 
 
-def test_an_owners_hybrid_cannot_speculate(tmp_path):
+def test_a_hybrid_quazimoto_model_cannot_speculate(tmp_path):
     save_quazimoto(tmp_path, is_hybrid=True)
     with pytest.raises(Refusal, match="cannot be wound back"):
         engine_in(tmp_path, speculate="mtp")
 
 
-def test_what_cannot_work_is_refused(tiny_model, hybrid_model, tmp_path):
+def test_unusable_speculation_settings_are_refused(tiny_model, hybrid_model, tmp_path):
     other_model = save_model(tmp_path / "other", tokenizer="pieces")
-    save_eagle(tmp_path, is_speculators=False)
+    save_eagle(tmp_path, in_speculators_format=False)
     cases = [
         (hybrid_model, {"speculate": "ngram"}, "both recurrent layers and an early exit"),
         (tiny_model, {"speculate": "ngram", "kv_stats": "x"}, "pruned cache"),
@@ -399,7 +415,7 @@ def test_what_cannot_work_is_refused(tiny_model, hybrid_model, tmp_path):
 
 
 def patterned_requests(numbers):
-    """Return requests whose pattern gives the heads of a random model something to learn."""
+    """Return requests whose regex forces a repetitive output, so that heads can learn it even on a random model."""
     return [{"id": number, "prompt": prose(number, 4), "regex": "(the rent ){9}"} for number in numbers]
 
 

@@ -1,6 +1,7 @@
-"""The pacer on a made-up machine, whose step takes a fixed time and a little more for each row.
+"""Tests the pacer, which decides from measured times whether speculative decoding should draft, and how many tokens.
 
-In speculative decoding, the pacer decides from measured times whether to draft in a step, and how many tokens.
+The machine is simulated. A step (one forward pass) takes a fixed time, plus a little for each row (one token).
+`batch` is the number of sequences that are being decoded.
 """
 
 import random
@@ -16,8 +17,8 @@ CHEAP_DRAFTER_SECONDS = 0.0001
 
 
 class Outcome(NamedTuple):
-    speedup: float  # Tokens per second, against those of plain steps.
-    draft_size: float  # For each sequence, in the last step.
+    speedup: float  # Tokens per second, relative to decoding without drafts.
+    draft_size: float  # The mean number of draft tokens per sequence in the last step.
 
 
 def step_seconds(num_rows):
@@ -25,9 +26,13 @@ def step_seconds(num_rows):
 
 
 def draft_and_verify(pacer, batch, acceptance, rng):
-    """Draft a chain for one sequence, and accept each token with that probability. Return both counts."""
-    draft = pacer.new_draft(batch, room=99)
+    """Draft a chain of tokens for one sequence, and return the numbers of drafted and accepted tokens.
+
+    Each token is accepted with probability `acceptance`, until the first rejection.
+    """
+    draft = pacer.new_draft(batch, room=99)  # The sequence has more room than any draft needs.
     parent = ROOT
+    # `offer` returns None once the chain is too unlikely to be worth verifying.
     while parent is not None and len(draft.nodes) < draft.size:
         parent = draft.offer(parent, token=0, probability=0.8)
     num_accepted = 0
@@ -38,8 +43,8 @@ def draft_and_verify(pacer, batch, acceptance, rng):
 
 
 def simulate(batch, acceptance, drafter_seconds):
-    """Run NUM_STEPS steps of `batch` sequences, in which each draft token is accepted with that probability."""
-    pacer = Pacer(24, is_fixed=False)
+    """Run NUM_STEPS steps of `batch` sequences, accepting each draft token with probability `acceptance`."""
+    pacer = Pacer(24, is_fixed=False)  # It may choose any draft size up to 24 tokens.
     pacer.note_prefill(rows=1000, seconds=0.5)
     rng = random.Random(0)
     total_tokens = 0
@@ -66,7 +71,7 @@ def simulate(batch, acceptance, drafter_seconds):
     return Outcome(speedup=total_tokens / total_seconds / plain_tokens_per_second, draft_size=num_draft_rows / batch)
 
 
-def test_the_draft_size_and_the_gain_follow_acceptance():
+def test_the_draft_size_and_the_speedup_grow_with_acceptance():
     good = simulate(batch=2, acceptance=0.95, drafter_seconds=CHEAP_DRAFTER_SECONDS)
     fair = simulate(batch=2, acceptance=0.5, drafter_seconds=CHEAP_DRAFTER_SECONDS)
     poor = simulate(batch=2, acceptance=0.02, drafter_seconds=CHEAP_DRAFTER_SECONDS)
@@ -85,11 +90,11 @@ def test_a_full_batch_gets_no_drafts(drafter_seconds):
 
 
 @pytest.mark.parametrize("drafter_seconds", [0, 0.001])
-def test_a_cheap_drafter_pays_in_a_medium_batch(drafter_seconds):
+def test_a_cheap_drafter_speeds_up_a_medium_batch(drafter_seconds):
     assert simulate(batch=12, acceptance=0.95, drafter_seconds=drafter_seconds).speedup > 1.7
 
 
-def test_an_expensive_drafter_rests_in_a_medium_batch():
+def test_an_expensive_drafter_is_paused_in_a_medium_batch():
     assert 0.98 < simulate(batch=12, acceptance=0.95, drafter_seconds=0.05).speedup < 1.05
 
 

@@ -1,7 +1,8 @@
-"""The tree verifier, with drafters that know the answer and so can force every outcome.
+"""Tests the verification of draft trees, using scripted drafters that know the answer and can force any outcome.
 
 In speculative decoding a drafter offers a tree of tokens. The verifier runs the whole tree in one step, and accepts the
-path that the model would have written anyway.
+path that the model would have written anyway. A step is one forward pass, with a row for each token. A "branch" is one
+running generation, and the "true" tokens are those that it produces without speculation.
 """
 
 import random
@@ -20,7 +21,7 @@ from batchrun.runtime.speculation.draft import Draft
 from tests.support.engines import Reference, answer_all, engine_of
 from tests.support.models import prose, save_model
 
-CHI_SQUARED_LIMIT = 16.3  # 3 degrees of freedom, p = 0.001.
+CHI_SQUARED_LIMIT = 16.3  # The critical value for 3 degrees of freedom at p = 0.001.
 
 
 def four_queries(**settings):
@@ -42,13 +43,14 @@ def scripted_engine(model, script, **options):
 
 
 def offer_random_tree(draft, true_tokens, rng):
-    """Offer nodes that continue the true tokens, among wrong ones."""
-    # Each node comes with how many true tokens lead to it, or with None if it is off the true path.
+    """Offer a random tree in which one path follows `true_tokens`, and the other nodes hold random tokens."""
+    # Each entry is (node, depth). The depth counts the true tokens up to the node, and is None off the true path.
     nodes = [(ROOT, 0)]
     for _ in range(rng.randint(0, 15)):
         true_nodes = [(node, depth) for node, depth in nodes if depth is not None]
         parent, depth = rng.choice([*nodes[-3:], true_nodes[-1]])
-        is_true = depth is not None and depth < len(true_tokens) and rng.random() < 0.5
+        can_extend_true_path = depth is not None and depth < len(true_tokens)
+        is_true = can_extend_true_path and rng.random() < 0.5
         token = true_tokens[depth] if is_true else rng.randrange(600)
         if draft.child(parent, token) is None:
             node = draft.offer(parent, token, probability=rng.random())
@@ -68,18 +70,21 @@ def engine_with_random_drafts(model, expected_answers, seed=0, **options):
 
 
 def check_every_logit_row(engine, reference, checks_keys):
-    """Compare each logit row of every step with transformers. Return a list that will get each row that was checked.
+    """Patch the engine to compare all the logits of every step with those of transformers.
 
-    With `checks_keys`, the last layer's keys in the KV cache are compared too, along the row's whole path.
+    With `checks_keys`, also compare the last layer's cached keys, for each row's token and all the tokens before it.
+    Return a list to which the checked rows are appended while the engine runs.
     """
     checked_rows = []
     forward = engine.network.forward
 
     def checking_forward(step, cache):
         states = forward(step, cache)
+        # Decoded tokens are kept in arrays. Copy them into the nodes of the prefix tree, which are read below.
         batch_slots = engine.scheduler.batch_slots
         for batch_slot in step.batch_slots:
             batch_slots.sync(batch_slots.sequences[batch_slot])
+        # A span is the range of rows that belongs to one node of that tree.
         last_rows = step.spans[:, SPAN_ROW_END] - 1
         node_ending_at = dict(zip(last_rows, step.nodes, strict=True))
         all_logits = engine.network.logits(states) if len(states) else []
@@ -93,7 +98,7 @@ def check_every_logit_row(engine, reference, checks_keys):
             if checks_keys:
                 reference_cache = reference.model(torch.tensor([token_ids])).past_key_values
                 expected_keys = reference_cache.layers[-1].keys[0]
-                last_layer_keys = cache.layers[-1][0][0]
+                last_layer_keys = cache.layers[-1][0][0]  # The layer has one tensor, and its keys are at index 0.
                 slots = node.slots_before(len(token_ids))
                 torch.testing.assert_close(last_layer_keys[:, slots], expected_keys, atol=1e-3, rtol=0)
             checked_rows.append(row)
@@ -119,7 +124,8 @@ def test_each_nodes_logits_and_the_cache_after_it_are_those_of_a_plain_run(shape
     queries = four_queries()
     expected_answers = answer_all(engine_of(model), queries)
     engine = engine_with_random_drafts(model, expected_answers, **options)
-    checked_rows = check_every_logit_row(engine, Reference(model), checks_keys="family" not in shape)
+    is_llama = "family" not in shape
+    checked_rows = check_every_logit_row(engine, Reference(model), checks_keys=is_llama)
 
     answers = answer_all(engine, queries)
     assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in expected_answers]
@@ -131,6 +137,8 @@ def test_each_nodes_logits_and_the_cache_after_it_are_those_of_a_plain_run(shape
 
 @pytest.mark.parametrize(("num_correct", "num_passes", "num_accepted"), [(4, 4, 9), (2, 5, 8), (0, 13, 0)])
 def test_full_acceptance_partial_acceptance_and_rejection(tiny_model, num_correct, num_passes, num_accepted):
+    # The prefill gives one token, and each later pass gives its accepted tokens plus one. So the 13 tokens come as
+    # 1 + 5 + 5 + 2 with four correct tokens in each draft, and as 1 + 3 + 3 + 3 + 3 with two.
     query = four_queries(max_tokens=13)[0]
     (expected,) = answer_all(engine_of(tiny_model), [query])
 
@@ -174,7 +182,7 @@ def test_stops_penalties_constraints_and_draws_follow_each_nodes_own_path(tiny_m
     expected_answers = answer_all(engine_of(tiny_model), queries)
     for seed, runs_ahead in enumerate([False, False, True]):
         engine = engine_with_random_drafts(tiny_model, expected_answers, seed, step_tokens=32)
-        engine.runs_ahead = runs_ahead
+        engine.runs_ahead = runs_ahead  # If true, a step is launched before the previous one's tokens are recorded.
         draft_only_in_some_steps(engine, random.Random(seed))
         for answer, expected in zip(answer_all(engine, queries), expected_answers, strict=True):
             assert answer.token_ids == expected.token_ids
@@ -184,9 +192,10 @@ def test_stops_penalties_constraints_and_draws_follow_each_nodes_own_path(tiny_m
 
 
 def chi_squared_of_second_tokens(model, breaks_rule):
-    """Return how far many samples' second tokens are from the target's distribution.
+    """Draw many samples, and return the chi-squared statistic of their second tokens against the model's distribution.
 
-    The first token is forced, and the draft holds the two likeliest of the four that may follow it.
+    The first token is forced. With top_k=4, four tokens may follow it, and the draft holds the two likeliest of those.
+    `breaks_rule` simulates a verifier that wrongly accepts a draft token, to show that the statistic would detect it.
     """
     num_samples = 500
     prompt = [7, 8]
@@ -208,7 +217,7 @@ def chi_squared_of_second_tokens(model, breaks_rule):
         generations = [engine.branches.batch.sync(batch_slot) for batch_slot in sampler.batch_slots]
         num_written = np.array([len(generation.token_ids) for generation in generations])
         drawn.tokens[num_written == 0] = first_token
-        if breaks_rule:  # Accept a draft token for being plausible, where the third candidate was drawn.
+        if breaks_rule:  # Wherever the third candidate was sampled, wrongly accept the first draft token instead.
             drawn.tokens[(num_written == 1) & (drawn.tokens == candidates[2])] = candidates[0]
         return drawn
 

@@ -1,4 +1,8 @@
-"""The decoding controls, against a slow version that takes one row at a time, a step at a time."""
+"""Tests the decoding settings (penalties, guidance, top-p and so on) against slow reference implementations.
+
+The `slow_*` functions are those references, and handle one row and one token at a time. "Guidance" is classifier-free
+guidance: it mixes a row's logits with "unguided" logits, from a sequence that has only the last token of the prompt.
+"""
 
 import math
 import random
@@ -24,15 +28,15 @@ from batchrun.runtime.sampling.sampler import Sampler
 from tests.support.engines import Reference, answer_all, ask, engine_of, renderer_of
 from tests.support.kernels import CPU, native_kernels
 
-EOS = 2  # Of the tiny models.
+EOS = 2  # The end-of-sequence token of the tiny test models.
 
 
 class Row(NamedTuple):
-    """What one generation's next token depends on."""
+    """The inputs that determine one generation's next token."""
 
     logits: list[float]
     unguided_logits: list[float] | None
-    sequence: list[int]  # The prompt, and what has been generated.
+    sequence: list[int]  # The prompt's tokens, followed by the generated tokens.
     settings: Settings
 
 
@@ -59,7 +63,7 @@ def slow_banned(scores, sequence, ngram_size):
     if not ngram_size:
         return scores
     ngrams = [sequence[start : start + ngram_size] for start in range(len(sequence) - ngram_size + 1)]
-    context = sequence[len(sequence) - ngram_size + 1 :]
+    context = sequence[len(sequence) - ngram_size + 1 :]  # The last ngram_size - 1 tokens.
     banned = [-math.inf if [*context, token] in ngrams else score for token, score in enumerate(scores)]
     has_token_left = max(banned) > -math.inf
     return banned if has_token_left else scores
@@ -94,10 +98,11 @@ def slow_probabilities(scores, settings):
     weights = [weight if weight >= kth_largest else 0 for weight in weights]
 
     if settings.top_p != 1:
-        most_weight_before = settings.top_p * sum(weights)
+        # Going from likeliest to least likely, keep a token while the tokens before it do not exceed top_p.
+        max_weight_before = settings.top_p * sum(weights)
         weight_before = 0
         for token in sorted(range(vocab_size), key=lambda token: -weights[token]):
-            is_kept = weight_before <= most_weight_before
+            is_kept = weight_before <= max_weight_before
             weight_before += weights[token]
             if not is_kept:
                 weights[token] = 0
@@ -107,6 +112,7 @@ def slow_probabilities(scores, settings):
 
 
 def random_settings(rng, **fixed):
+    """Return random decoding settings. The values in `fixed` override the random ones."""
     choices = {
         "temperature": [0.0, 0.7, 1.3],
         "min_p": [0.0, 0.05, 0.4, 1.0],
@@ -149,7 +155,7 @@ def kernels(request):
 
 
 def draw(renderer, rows, logits, kernels):
-    """Return what the real sampler draws from `logits`. The first two tokens of each row's sequence are its prompt."""
+    """Run the real sampler on `logits`, and return its results. Each sequence's first two tokens are its prompt."""
     batch = Batch(len(rows), logits.shape[1], renderer)
     for batch_slot, row in enumerate(rows):
         prompt = Prompt(text=None, token_ids=row.sequence[:2], max_tokens=256)
@@ -161,7 +167,7 @@ def draw(renderer, rows, logits, kernels):
 
 
 def record_sampling_weights(kernels):
-    """Return a list that will get each tensor of sampling weights that the kernels compute."""
+    """Patch `kernels` to record each tensor of sampling weights (unnormalised probabilities) in the returned list."""
     recorded = []
     sampling_weights = kernels.sampling_weights
 
@@ -179,9 +185,11 @@ def test_a_mixed_batch_with_ties_and_all_banned_rows(renderer, seed, kernels):
     rng = random.Random(seed)
     vocab_size = 300 if seed % 2 else 6
     rows = [random_row(rng, vocab_size) for _ in range(60)]
+    # With a vocabulary of six, such a row has every token banned, because it has already used them all.
     assert any(set(row.sequence) == set(range(6)) and row.settings.no_repeat_ngram == 1 for row in rows)
-    second_streams = [row.unguided_logits for row in rows if row.settings.guidance != 1]
-    logits = torch.tensor([row.logits for row in rows] + second_streams)
+    # The sampler expects the unguided logits of the guided rows at the end of the tensor.
+    unguided_rows = [row.unguided_logits for row in rows if row.settings.guidance != 1]
+    logits = torch.tensor([row.logits for row in rows] + unguided_rows)
 
     recorded_weights = record_sampling_weights(kernels)
     drawn = draw(renderer, rows, logits, kernels)
@@ -198,7 +206,7 @@ def test_a_mixed_batch_with_ties_and_all_banned_rows(renderer, seed, kernels):
 
 
 @pytest.mark.parametrize("vocab_size", [8, 700])
-def test_draws_follow_the_distribution_that_the_controls_leave(renderer, vocab_size, kernels):
+def test_draws_follow_the_distribution_after_filters_and_penalties(renderer, vocab_size, kernels):
     num_draws = 4000
     row = Row(
         logits=[2.0, 1.0, 1.5, -0.5, 0.3, 2.2, -3.0, 0.9] + [-9.0] * (vocab_size - 8),
@@ -214,16 +222,16 @@ def test_draws_follow_the_distribution_that_the_controls_leave(renderer, vocab_s
     assert is_possible.sum() == 4
     assert counts[~is_possible].sum() == 0
     chi_squared = ((counts - expected_counts) ** 2 / expected_counts)[is_possible].sum()
-    assert chi_squared < 16.3  # 3 degrees of freedom, p = 0.001.
+    assert chi_squared < 16.3  # The critical value for 3 degrees of freedom at p = 0.001.
 
 
 def assert_filters_are_right(kernels, rows):
-    """Check the sampling weights of so many rows: flat ones, peaked ones, and some with many ties."""
+    """Check min-p, top-k and top-p on flat, peaked and heavily tied logits. `rows` is the number of rows to test."""
     rng = random.Random(0)
     logits = torch.randn(rows, 5001, generator=torch.Generator().manual_seed(0))
     scales = torch.tensor([0.01, 1, 4, 30]).repeat(rows)[:rows]
     logits *= scales[:, None]
-    logits[::3] = logits[::3].round()
+    logits[::3] = logits[::3].round()  # Rounding gives every third row many ties.
     settings_by_row = [random_settings(rng, temperature=1.0, min_p=rng.choice([0.0, 0.0, 0.01])) for _ in logits]
 
     all_weights = kernels.sampling_weights(logits.to(kernels.device), filters_of(settings_by_row))
@@ -237,7 +245,10 @@ def test_the_filters_on_a_large_vocabulary(kernels):
 
 
 def assert_random_bits_are_numpys(kernels):
-    """Check two draws in a row from streams that have been used before. Each number is PCG64's top 52 bits."""
+    """Check that the kernels' random numbers are the top 52 bits of those from NumPy's PCG64 generator.
+
+    A "stream" is the state of one generator. Each starts partway through its sequence, and is drawn from twice.
+    """
     num_skipped = 5
     count = 1100
     keys = [stream_key(0, str(number), None) for number in range(20)]
@@ -255,24 +266,24 @@ def test_the_random_numbers_are_numpys(kernels):
 
 
 def slow_greedy_generation(reference, prompt, settings):
-    """Return the tokens that transformers' model gives, with the slow controls."""
+    """Generate greedily with the transformers model in `reference`, applying `slow_scores` at each step."""
 
     def logits_after(token_ids):
         if settings.window:
             token_ids = token_ids[-settings.window :]
         return reference.logits(token_ids).tolist()
 
-    written = []
-    while len(written) < settings.max_tokens and EOS not in written:
+    generated = []
+    while len(generated) < settings.max_tokens and EOS not in generated:
         row = Row(
-            logits=logits_after(prompt + written),
-            unguided_logits=logits_after(prompt[-1:] + written),
-            sequence=prompt + written,
+            logits=logits_after(prompt + generated),
+            unguided_logits=logits_after(prompt[-1:] + generated),
+            sequence=prompt + generated,
             settings=settings,
         )
         scores = slow_scores(row)
-        written.append(scores.index(max(scores)))
-    return written
+        generated.append(scores.index(max(scores)))
+    return generated
 
 
 @pytest.mark.parametrize(
@@ -298,6 +309,7 @@ def test_guidance_windows_and_penalties_mix_in_one_batch(request, model_fixture,
     expected = [slow_greedy_generation(reference, query.prompt_token_ids, query.settings) for query in queries]
 
     engine = engine_of(model, **options)
+    # An engine that runs ahead launches each step before it has received the previous step's tokens.
     for runs_ahead in (False, True):
         engine.runs_ahead = runs_ahead
         assert [answer.token_ids for answer in answer_all(engine, queries)] == expected
@@ -308,7 +320,7 @@ SAMPLED_PROMPT = list(range(10, 50))
 
 @pytest.fixture(scope="module")
 def answers_by_sample_count(tiny_model):
-    """The answers to one query with n=1 and with n=5."""
+    """Run the same query with n=1 and with n=5 samples, and return the two answers by n."""
     engine = engine_of(tiny_model)
     answers = {}
     for count in (1, 5):
@@ -317,7 +329,7 @@ def answers_by_sample_count(tiny_model):
     return answers
 
 
-def test_the_first_of_several_samples_is_the_single_one(answers_by_sample_count):
+def test_the_first_of_several_samples_equals_the_answer_with_one_sample(answers_by_sample_count):
     single = answers_by_sample_count[1]
     several = answers_by_sample_count[5]
     assert single.samples is None
@@ -355,7 +367,7 @@ def model_with_two_nan_logits(tiny_model, tmp_path):
 def test_sanitised_logits_are_counted(model_with_two_nan_logits):
     (answer,) = answer_all(engine_of(model_with_two_nan_logits), [ask("the", max_tokens=3, sanitize_logits=True)])
     assert answer.generated_tokens == 3
-    assert answer.sanitized_logits == 6
+    assert answer.sanitized_logits == 6  # Each of the three steps has two NaN logits.
 
 
 def test_sanitising_is_opt_in(model_with_two_nan_logits):
@@ -363,7 +375,7 @@ def test_sanitising_is_opt_in(model_with_two_nan_logits):
         answer_all(engine_of(model_with_two_nan_logits), [ask("the")])
 
 
-def test_biases_and_penalties_are_as_openai_states_them(tiny_model):
+def test_biases_and_penalties_follow_openais_formula(tiny_model):
     prompt = [5, 9, 7]
     plain = Settings(max_tokens=24, ignore_eos=True)
     adjusted = Settings(

@@ -1,7 +1,10 @@
-"""What a GPU changes: several devices, running ahead, and replayed steps. On stand-ins, and on any real GPU.
+"""Tests the engine's GPU features: splitting layers over devices, running ahead, and CUDA graphs.
 
-An engine "runs ahead" when it launches a step before it has the last one's tokens. A "replayed" step runs as a captured
-CUDA graph. The stand-ins make `cpu:1` and `cpu:2` behave as separate devices.
+An engine "runs ahead" when it launches a step before it has received the previous step's tokens. A "replayed" step runs
+as a captured CUDA graph. A "table" is an integer array that describes a step to the kernels.
+
+Only the tests marked `gpu` need a GPU. `StandInDevices` makes `cpu:1` and `cpu:2` behave as separate devices, and
+records in `waits` each operation that would make the host wait for a GPU.
 """
 
 import pytest
@@ -29,7 +32,7 @@ def assert_same(answers, expected_answers):
 
 
 def varied_queries(has_early_exit):
-    """Return decisions and generations, both greedy and sampled, and some that exit early if the model can."""
+    """Return multiple-choice, greedy and sampled queries, plus some that skip the later layers if `has_early_exit`."""
     queries = mixed_queries(documents=1, questions=2, words=30)
     queries += mixed_queries(documents=1, questions=1, words=30, temperature=0.9, top_k=40, top_p=0.9, stop=("e",))
     if has_early_exit:
@@ -40,13 +43,14 @@ def varied_queries(has_early_exit):
 
 
 @pytest.mark.parametrize("model_fixture", MODEL_FIXTURES)
-def test_layers_spread_over_devices_give_the_same_answers_and_no_step_waits_for_one(request, model_fixture):
+def test_layers_spread_over_devices_give_the_same_answers_without_blocking(request, model_fixture):
     model = request.getfixturevalue(model_fixture)
     queries = varied_queries(has_early_exit=model_fixture == "hybrid_model")
     expected = answer_all(engine_of(model), queries)
     with StandInDevices() as devices:
         engine = engine_of(model, device="cpu:1,cpu:2", kernels="plain", step_tokens=64)
         layer_devices = [layer.kernels.device for layer in engine.network.layers]
+        # The tiny model has two layers, and the hybrid model has four.
         assert [device.index for device in layer_devices] in ([1, 2], [1, 1, 2, 2])
         assert [layer_cache[0].device for layer_cache in engine.cache.layers] == layer_devices
         engine.runs_ahead = True
@@ -88,12 +92,13 @@ def test_the_next_step_is_launched_before_the_last_one_is_waited_for(tiny_model,
     assert events == ["launch", "launch", "wait", "launch", "wait", "wait"]
 
 
-def test_the_kv_cache_follows_the_free_memory_of_the_fullest_device(hybrid_model, monkeypatch):
+def test_the_kv_cache_is_sized_by_the_device_with_the_least_free_memory(hybrid_model, monkeypatch):
     monkeypatch.setattr(loading, "free_bytes", lambda device: device.index * 1_000_000)
     engine = engine_of(hybrid_model, device="cpu:1,cpu:2", kernels="plain", cache_bytes=None, memory_fraction=0.6)
     network = engine.network
     cache = engine.scheduler.cache
     total_bytes = cache.slots.capacity * network.slot_bytes + cache.states.capacity * network.state_bytes
+    # cpu:1 has the least free memory (1 MB), so its part of the cache must take 0.6 of that.
     fraction_on_first_device = network.devices[torch.device("cpu:1")]
     assert total_bytes * fraction_on_first_device == pytest.approx(600_000, rel=0.01)
 
@@ -104,13 +109,16 @@ def test_more_devices_than_layers_are_refused(hybrid_model):
 
 
 def without_capture(work):
-    """Stand in for a graph's capture. As in a graph, the plan keeps its sizes and tensors, whose contents change."""
+    """Replace CUDA graph capture, so that a replay simply calls `work` again.
+
+    As in a real graph, every replay uses the same tensors and sizes, and only the tensors' contents change.
+    """
     return work
 
 
 @pytest.fixture
 def use_interpreted_triton(monkeypatch):
-    """Return a function after whose call new engines run the Triton kernels in the interpreter."""
+    """Return a function that makes engines loaded afterwards run the Triton kernels in Triton's CPU interpreter."""
     if DEVICE.type != "cpu":
         pytest.skip("the real graphs are tested instead")
 
@@ -137,7 +145,7 @@ def test_padded_steps_on_static_buffers_give_the_same_answers(request, model_fix
     engine.use_graphs(without_capture)
     assert engine.kernels == "triton float32 graphs"
 
-    # Reading any slot that the run has not written would then spoil an answer.
+    # Fill the cache with NaN, so that reading an entry which this run has not written corrupts an answer.
     for layer_cache in engine.cache.layers:
         for tensor in layer_cache:
             tensor.fill_(torch.nan)
@@ -150,6 +158,7 @@ def test_a_fixed_table_is_uploaded_into_the_same_buffer():
     tables = transfers.Tables(torch.device("cpu"))
     buffers = []
     with tables.fixed(buffers):
+        # `fixed` directs uploads into a graph's static buffers, and `room` is the capacity of the buffer.
         first = tables.upload([1, 2], room=3)
     with tables.fixed(buffers):
         second = tables.upload([3, 4, 5], room=3)
@@ -170,7 +179,8 @@ def test_tables_that_differ_from_those_of_a_graph_do_not_fit(uploads):
 
 def test_graphs_that_disagree_at_start_up_are_dropped_with_a_notice(tiny_model, use_interpreted_triton, capsys):
     def capture_only_the_first_result(work):
-        return work().clone
+        first_result = work()
+        return first_result.clone  # Every replay returns a copy of this stale result.
 
     use_interpreted_triton()
     engine = engine_of(tiny_model)
@@ -181,7 +191,7 @@ def test_graphs_that_disagree_at_start_up_are_dropped_with_a_notice(tiny_model, 
 
 
 def test_each_size_of_graph_is_checked_and_a_faulty_one_is_dropped_alone(tiny_model, use_interpreted_triton, capsys):
-    def capture_with_a_wrong_third_row(work):  # Only the larger graph has such a row.
+    def capture_with_a_wrong_third_row(work):  # Of the sizes 2 and 4, only the larger has a third row.
         def replay():
             rows = work()
             is_kept = torch.arange(len(rows)) != 2
@@ -196,7 +206,7 @@ def test_each_size_of_graph_is_checked_and_a_faulty_one_is_dropped_alone(tiny_mo
     assert "graphs of [4] rows" in capsys.readouterr().out
 
 
-def test_graphs_pad_little():
+def test_padding_to_a_graph_size_adds_few_rows():
     sizes = graphs.graph_sizes(2048)
     assert len(sizes) == 48
     for num_rows in range(1, 2049):
@@ -206,6 +216,7 @@ def test_graphs_pad_little():
 
 def test_triton_passes_the_start_up_check(tiny_model):
     config = engine_of(tiny_model).network.config
+    # `checked` tests each kernel, and calls `notify` if one fails. The tiny model has 4 heads, 2 KV heads, head_dim 16.
     assert checked(triton_kernels((4, 2, 16)), config, notify=pytest.fail).name == "triton"
 
 
@@ -216,10 +227,11 @@ def test_a_gpu_replays_graphs_and_never_waits_inside_a_step(request, model_fixtu
     queries = varied_queries(has_early_exit=model_fixture == "hybrid_model")
     expected = answer_all(engine_of(model), queries)
     engine = engine_of(model, device="cuda:0", step_tokens=64)
+    # The name contains "+fla" if the optional flash-linear-attention kernels are in use.
     assert engine.kernels.replace("+fla", "") == "triton float32 graphs"
     assert engine.runs_ahead
     assert not engine.graphs.failed_sizes
-    torch.cuda.set_sync_debug_mode("error")
+    torch.cuda.set_sync_debug_mode("error")  # Any operation that implicitly waits for the GPU now raises.
     try:
         assert_same(answer_all(engine, queries), expected)
     finally:
@@ -230,7 +242,7 @@ def test_a_gpu_replays_graphs_and_never_waits_inside_a_step(request, model_fixtu
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize(("device", "has_graphs"), [("cuda:0,cuda:1", False), ("cuda:1", True)])
-def test_two_gpus_or_one_that_is_not_the_current(tiny_model, device, has_graphs):
+def test_two_gpus_or_a_gpu_other_than_the_current_device(tiny_model, device, has_graphs):
     engine = engine_of(tiny_model, device=device)
     assert_matches_transformers(engine, Reference(tiny_model), mixed_queries())
     assert bool(engine.graphs) == has_graphs

@@ -1,7 +1,11 @@
-"""The effort setting, against the hidden state that transformers has at the early exit.
+"""Tests the `effort` setting against the hidden state that transformers computes at the early exit.
 
 A model with an early exit can answer from a middle layer. Effort "low" always does, "high" runs every layer, and "auto"
-goes on only when it is unsure. The layers before and after the exit are the two "stages".
+runs the later layers only if the top probability at the exit is below `escalate_below`. The layers before and after the
+exit are the two "stages". The `hybrid_model` fixture has four layers, with an exit after the second.
+
+A "decision" is a multiple-choice query. A "typed" query is a decision in a fixed prompt format, on which some models
+were trained. Setting `primitive` selects that format.
 """
 
 import shutil
@@ -36,9 +40,9 @@ TYPED_QUERY = Query(
 
 
 class ReferenceAtExit(Reference):
-    """A reference that reads its logits after two layers, unless their top probability is too low."""
+    """A transformers model that takes its logits from the exit, unless their top probability is too low."""
 
-    greedy = Reference.slow_greedy
+    greedy = Reference.slow_greedy  # This calls `logits` below, which transformers' `generate` would bypass.
 
     def __init__(self, folder, escalate_below=0.0):
         super().__init__(folder)
@@ -53,12 +57,12 @@ class ReferenceAtExit(Reference):
         return exit_logits if is_sure else output.logits[0, -1]
 
 
-def with_effort(queries, effort, **more):
-    return [replace(query, settings=replace(query.settings, effort=effort, **more)) for query in queries]
+def with_effort(queries, effort, **other_settings):
+    return [replace(query, settings=replace(query.settings, effort=effort, **other_settings)) for query in queries]
 
 
-def count_rows_by_stage(engine):
-    """Return a list that counts the rows which pass through each of the two stages from here on."""
+def count_tokens_by_stage(engine):
+    """Patch the engine to count the tokens that each stage computes, and return the list of the two running counts."""
     counts = [0, 0]
     forward = engine.network.forward
 
@@ -76,10 +80,10 @@ def computed_tokens(answers):
 
 def test_low_effort_reads_the_exit_and_runs_no_later_layer(hybrid_model):
     engine = engine_of(hybrid_model, step_tokens=60)
-    rows_by_stage = count_rows_by_stage(engine)
+    tokens_by_stage = count_tokens_by_stage(engine)
     answers = assert_matches_transformers(engine, ReferenceAtExit(hybrid_model), with_effort(mixed_queries(), "low"))
     assert {(answer.effort, answer.executed_layers) for answer in answers} == {("low", 2)}
-    assert rows_by_stage[1] == 0
+    assert tokens_by_stage[1] == 0
 
 
 def test_auto_carries_on_from_the_exit_for_unsure_decisions_and_repeats_no_layer(hybrid_model):
@@ -87,9 +91,10 @@ def test_auto_carries_on_from_the_exit_for_unsure_decisions_and_repeats_no_layer
     low_answers = answer_all(engine_of(hybrid_model), with_effort(queries, "low"))
     high_answers = answer_all(engine_of(hybrid_model), with_effort(queries, "high"))
     confidences = sorted(max(answer.probabilities) for answer in low_answers)
+    # Just below the median, so that about half of the queries escalate and the median one is not on the boundary.
     threshold = confidences[len(confidences) // 2] - 1e-4
     engine = engine_of(hybrid_model, step_tokens=60)
-    rows_by_stage = count_rows_by_stage(engine)
+    tokens_by_stage = count_tokens_by_stage(engine)
 
     answers = answer_all(engine, with_effort(queries, "auto", escalate_below=threshold))
 
@@ -98,8 +103,8 @@ def test_auto_carries_on_from_the_exit_for_unsure_decisions_and_repeats_no_layer
         assert answer.executed_layers == expected.executed_layers
         assert answer.probabilities == pytest.approx(expected.probabilities, abs=1e-4)
     assert {answer.executed_layers for answer in answers} == {2, 4}
-    assert rows_by_stage[0] == computed_tokens(answers)
-    assert 0 < rows_by_stage[1] < rows_by_stage[0]
+    assert tokens_by_stage[0] == computed_tokens(answers)
+    assert 0 < tokens_by_stage[1] < tokens_by_stage[0]
 
 
 def test_auto_generation_decides_token_by_token(hybrid_model):
@@ -107,8 +112,8 @@ def test_auto_generation_decides_token_by_token(hybrid_model):
     auto = with_effort(queries, "auto", escalate_below=0.05)
     answers = assert_matches_transformers(engine_of(hybrid_model), ReferenceAtExit(hybrid_model, 0.05), auto)
     for effort in ("low", "high"):
-        pure = answer_all(engine_of(hybrid_model), with_effort(queries, effort))
-        assert [answer.token_ids for answer in pure] != [answer.token_ids for answer in answers]
+        fixed_effort_answers = answer_all(engine_of(hybrid_model), with_effort(queries, effort))
+        assert [answer.token_ids for answer in fixed_effort_answers] != [answer.token_ids for answer in answers]
 
 
 def test_efforts_mix_in_one_batch_and_share_the_first_layers(hybrid_model):
@@ -130,14 +135,14 @@ def test_a_typed_prompt_is_byte_for_byte_the_trained_one(hybrid_model):
     )
 
 
-def test_a_typed_decision_at_the_exit_multiplies_only_the_letters_rows(hybrid_model):
+def test_a_typed_decision_at_the_exit_computes_only_the_option_letters_logits(hybrid_model):
     engine = engine_of(hybrid_model)
     prompt = render(engine.renderer, TYPED_QUERY)[0]
     expected = ReferenceAtExit(hybrid_model).logits(prompt.token_ids)[prompt.choice_token_ids]
     (answer,) = answer_all(engine, with_effort([TYPED_QUERY], "low"))
     assert answer.logits == pytest.approx(expected.tolist(), abs=1e-3)
     assert answer.projection == "candidate_rows"
-    assert answer.mass is None
+    assert answer.mass is None  # The letters' share of the total probability needs the logits of the whole vocabulary.
 
 
 @pytest.mark.parametrize(

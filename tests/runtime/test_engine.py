@@ -1,4 +1,4 @@
-"""How the engine copes with requests and devices that fail."""
+"""Tests how the engine copes with failing requests and devices."""
 
 import shutil
 
@@ -35,7 +35,7 @@ def test_non_finite_logits_give_an_error_and_spare_the_rest_of_the_batch(tiny_mo
     assert codes == [None, "non_finite_logits", None, "non_finite_logits", None]
 
 
-def test_equal_requests_with_other_ids_sample_differently(tiny_model):
+def test_equal_requests_with_different_ids_sample_differently(tiny_model):
     answers = answer_all(engine_of(tiny_model), [ask("the", temperature=1.5, max_tokens=8)] * 6)
     assert len({tuple(answer.token_ids) for answer in answers}) == 6
 
@@ -50,21 +50,22 @@ def test_out_of_memory_shrinks_the_step_and_changes_no_answer(tiny_model, error,
     forward = engine.network.forward
     steps = []
 
-    def short_of_memory(step, cache):
+    def forward_that_runs_out_of_memory(step, cache):
         logits = forward(step, cache)
         steps.append(step)
+        # After two good steps, fail any step of over 40 tokens. The engine must halve its step size from 128 to 32.
         if len(steps) > 2 and len(step.slots) > 40:
             raise error
         return logits
 
-    engine.network.forward = short_of_memory
+    engine.network.forward = forward_that_runs_out_of_memory
     answers = answer_all(engine, queries)
     assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in expected]
     assert [answer.choice for answer in answers] == [answer.choice for answer in expected]
     assert "steps of 32 tokens" in capsys.readouterr().out
 
 
-def test_an_engine_that_goes_bad_blames_no_request(tiny_model):
+def test_a_corrupt_model_fails_the_job_rather_than_the_request(tiny_model):
     engine = engine_of(tiny_model)
     engine.network.final_norm[0] = torch.nan
     with pytest.raises(JobError, match="even for a trivial prompt"):

@@ -1,4 +1,8 @@
-"""Finding the sentences that support an answer."""
+"""Tests the `evidence` setting, which returns the sentences of a document that best support an answer.
+
+Sentences are ranked by the words that they share with the query, and by the model's hidden states. The `smol` fixture
+is a small real model.
+"""
 
 from batchrun.core.requests import Query
 from batchrun.core.settings.table import Settings
@@ -9,7 +13,7 @@ from tests.support.engines import answer_all, engine_of
 from tests.support.models import save_image
 
 
-def test_sentences_in_several_scripts():
+def test_sentences_are_split_in_several_writing_systems():
     text = ' Dr. J. Smith paid 3.5 euros, i.e. little. "Why?" Él no.\n\n- a list\n***\n今天下雨。明天晴。'
     assert [text[start:end] for start, end in sentence_spans(text)] == [
         "Dr. J. Smith paid 3.5 euros, i.e. little.",
@@ -21,9 +25,9 @@ def test_sentences_in_several_scripts():
     ]
 
 
-def best_by_words(document, wanted):
-    """Return a list with the one sentence whose words best match the wanted text, or an empty list."""
-    scores = word_scores(document, wanted)
+def best_by_words(document, search_text):
+    """Return a list with the one sentence whose words best match `search_text`, or an empty list."""
+    scores = word_scores(document, search_text)
     return [sentence["text"] for sentence in best_sentences(document, [scores], 1)]
 
 
@@ -32,7 +36,7 @@ def test_rare_words_outweigh_common_ones():
     assert best_by_words(document, "What is it the tenant pays? 900") == ["Tenants pay 900."]
 
 
-def test_words_match_in_a_script_without_spaces():
+def test_words_match_in_a_language_without_spaces():
     assert best_by_words("今天下雨。明天是晴天。", "哪天是晴天") == ["明天是晴天。"]
 
 
@@ -59,6 +63,7 @@ def test_evidence_among_images_and_control_token_text(vision_model, tmp_path):
     engine = engine_of(vision_model, finds_evidence=True)
     prompt = render(engine.renderer, query)[0]
     (answer,) = answer_all(engine, [query])
+    # `token_ends` maps tokens to the text: it has the character offset at which each token ends.
     assert len(prompt.token_ends) == len(prompt.token_ids)
     assert prompt.token_ends == sorted(prompt.token_ends)
     assert len(answer.evidence) == 3

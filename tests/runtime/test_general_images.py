@@ -1,6 +1,6 @@
-"""Vision models on the general path, and images in messages, against each model's own processor and forward pass.
+"""Tests vision models on the general path, and images in chat messages, against transformers' processor and model.
 
-The "general path" runs a model on the modules of transformers, where batchrun has no network of its own for it.
+The "general path" runs a model with transformers' modules, for families that batchrun does not implement itself.
 """
 
 import base64
@@ -24,12 +24,13 @@ FLAGS = ["--precision", "fp32", "--max-tokens", MAX_TOKENS, "--logprobs", 1, "--
 
 @pytest.fixture(scope="module")
 def tiling_model(tmp_path_factory):
+    """Save a tiny model that splits each image into tiles, as SmolVLM does."""
     return save_tiling_model(tmp_path_factory.mktemp("tiling"))
 
 
 @torch.inference_mode()
 def reference_reply(model, messages, max_tokens):
-    """Return the number of prompt tokens, the greedy tokens, and the log-probabilities at the first of them."""
+    """Run transformers, and return the prompt's length, the greedy tokens, and the first step's log-probabilities."""
     processor = AutoProcessor.from_pretrained(model)
     inputs = processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
@@ -64,12 +65,13 @@ def data_url(path):
 
 
 class ChatJob(NamedTuple):
-    """A job that has asked one conversation with each kind of image URL, and what transformers answers to it."""
+    """A finished job that ran one conversation with each kind of image URL, and transformers' reply for comparison."""
 
     job: JobFolder
     folder: Path
-    rows: dict
+    rows: dict  # The job's result rows, by the kind of URL.
     inline_chat: list  # The conversation with data URLs.
+    # The remaining fields are the result of `reference_reply`.
     prompt_length: int
     token_ids: list
     first_logprobs: torch.Tensor
@@ -85,12 +87,13 @@ def chat_job(tiling_model, tmp_path_factory):
         "uri": chat_with_urls(folder, lambda path: path.as_uri()),
         "data": chat_with_urls(folder, data_url),
         "web": chat_with_urls(folder, lambda path: "https://example.com/a.png"),
+        # This is truncated, invalid base64.
         "cut": chat_with_urls(folder, lambda path: "data:image/png;base64,AAAAA"),
     }
     job = JobFolder(folder, tiling_model)
     job.write({"id": name, "messages": messages} for name, messages in chats.items())
     job.run(*FLAGS)
-    rows = {name: job.rows()[name, None] for name in chats}
+    rows = {name: job.rows()[name, None] for name in chats}  # Rows are keyed by (id, question id).
     prompt_length, token_ids, first_logprobs = reference_reply(tiling_model, chat(folder, opened_image), MAX_TOKENS)
     return ChatJob(job, folder, rows, chats["data"], prompt_length, token_ids, first_logprobs)
 
@@ -124,22 +127,22 @@ def test_a_changed_image_file_is_computed_again(chat_job):
     save_image(chat_job.folder / "b.png", 2, width=20, height=70)
     summary = chat_job.job.run(*FLAGS)
     assert summary["computed"] == 1
-    assert summary["copied"] == 1  # The two rows that name the file are equal.
+    assert summary["copied"] == 1  # The "name" and "uri" requests are identical, so one result is copied.
 
 
 def test_a_page_is_encoded_and_prefilled_once_for_all_its_questions_even_between_calls(tiling_model, tmp_path):
     engine = batchrun.Engine(tiling_model, precision="fp32")
     network = engine._session.engine.network
-    tower_calls = []
-    network.model.module.model.vision_model.register_forward_hook(lambda *_: tower_calls.append(1))
+    encoder_calls = []
+    network.model.module.model.vision_model.register_forward_hook(lambda *_: encoder_calls.append(1))
     image = save_image(tmp_path / "a.png", 0)
     page = {"document": [{"image": str(image)}], "max_tokens": 4}
 
     rows = engine.run([page | {"questions": ["the rent", "a river"]}])
     rows += engine.run([page | {"question": "by a party"}])
 
-    assert len(tower_calls) == 1
-    assert network.name.startswith("stock+")
+    assert len(encoder_calls) == 1
+    assert network.name.startswith("stock+")  # This means the general path, with batchrun's own attention kernels.
     for row, question in zip(rows, ["the rent", "a river", "by a party"], strict=True):
         parts = [
             {"type": "text", "text": "Document:\n"},
@@ -149,13 +152,15 @@ def test_a_page_is_encoded_and_prefilled_once_for_all_its_questions_even_between
         length, token_ids, _ = reference_reply(tiling_model, [{"role": "user", "content": parts}], 4)
         assert row["prompt_tokens"] == length
         assert row["token_ids"] == token_ids
-        page_length = length - 25  # At least. The question and the template's end take fewer tokens than that.
-        reused_the_page = row["reused_tokens"] > page_length > 25
-        assert reused_the_page == (row is not rows[0])
+        max_suffix_length = 25  # The question and the end of the chat template take fewer tokens than this.
+        min_page_length = length - max_suffix_length
+        reused_the_page = row["reused_tokens"] > min_page_length > max_suffix_length
+        is_later_question = row is not rows[0]
+        assert reused_the_page == is_later_question
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5_moe"])
-def test_a_model_whose_positions_follow_a_pictures_grid(family, tmp_path):
+def test_a_model_whose_rope_positions_depend_on_the_image_grid(family, tmp_path):
     model = save_vision_model(tmp_path / "model", family)
     save_image(tmp_path / "0.png", 0)
     queries = queries_on(tmp_path, [{"image": "0.png"}, {"text": prose(0, 20)}])
@@ -165,6 +170,7 @@ def test_a_model_whose_positions_follow_a_pictures_grid(family, tmp_path):
 
 
 def test_a_model_that_fails_the_start_up_check_still_takes_text(tiling_model, tmp_path, monkeypatch):
+    # Break the insertion of image features, so that the start-up check of images fails.
     monkeypatch.setattr("batchrun.runtime.models.general.pictures.write_features", lambda *_: None)
     with pytest.warns(UserWarning, match="only text can be used"):
         engine = batchrun.Engine(tiling_model, precision="fp32")

@@ -1,7 +1,10 @@
-"""Models outside the tuned families, which run on the modules of transformers.
+"""Tests the "general path", which runs a model with transformers' modules.
 
-A "tuned" family has batchrun's own network. In an engine's `kernels`, "stock" names this general path, and "stock+"
-says that it has batchrun's attention too. Without that, it runs padded batches.
+It is used for every model outside the "tuned" families, which batchrun implements itself. The string `engine.kernels`
+says which variant is running:
+
+- "stock+..." replaces the model's attention with batchrun's, and packs all sequences into one batch row.
+- "stock" keeps the model's own attention, and runs padded batches.
 """
 
 import pytest
@@ -12,7 +15,9 @@ from batchrun.core.errors import Refusal
 from tests.support.engines import Reference, answer_all, ask, assert_matches_transformers, engine_of, mixed_queries
 from tests.support.models import prose, save_model, tokenizer_of
 
-PADDED = {"vaultgemma", "bloom", "llama4_text"}  # Their attention has a soft cap, ALiBi, and chunks.
+# These families need padded batches, because they use soft-capped attention, ALiBi and chunked attention respectively.
+PADDED = {"vaultgemma", "bloom", "llama4_text"}
+# The config options of each family's tiny test model.
 MODELS = {
     "gpt2": {},
     "vaultgemma": {"head_dim": 16, "sliding_window": 20, "attn_logit_softcapping": 0.5},
@@ -27,22 +32,22 @@ MODELS = {
 def test_other_families_run_batched_with_documents_reused(family, tmp_path, capsys):
     engine = engine_of(save_model(tmp_path, family, **MODELS[family]), step_tokens=100)
     batch_sizes = set()
-    cache_uses = set()
+    use_cache_values = set()
 
-    def note_pass(module, arguments, keywords, output):
+    def record_forward_pass(module, arguments, keywords, output):
         batch_sizes.add(len(output.logits))
-        cache_uses.add(keywords["use_cache"])
+        use_cache_values.add(keywords["use_cache"])
 
-    engine.network.model.module.register_forward_hook(note_pass, with_kwargs=True)
+    engine.network.model.module.register_forward_hook(record_forward_pass, with_kwargs=True)
     answers = assert_matches_transformers(engine, Reference(tmp_path), mixed_queries())
     assert sum(answer.reused_tokens for answer in answers) > 800
     if family in PADDED:
         assert engine.kernels == "stock float32"
         assert max(batch_sizes) > 1
-    else:  # All branches in one row, and no copy of any keys.
+    else:  # All sequences are packed into one row, and transformers keeps no KV cache of its own.
         assert engine.kernels.startswith("stock+")
         assert batch_sizes == {1}
-        assert cache_uses == {False}
+        assert use_cache_values == {False}
     assert capsys.readouterr().out == f"{family} models take the general path, which is slower than the tuned one\n"
 
 
@@ -55,46 +60,47 @@ def test_other_families_match_transformers_on_a_gpu(family, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "shape"),
+    ("family", "config_options"),
     [("mamba", {"state_size": 4}), ("trocr", {"decoder_ffn_dim": 32}), ("electra", {})],
     ids=["another kind of cache", "positions from the cache's length", "not causal"],
 )
-def test_a_model_that_cannot_share_is_right_without_reuse(family, shape, tmp_path, capsys):
-    engine = engine_of(save_model(tmp_path, family, **shape), step_tokens=50)
+def test_a_model_that_cannot_share_prefixes_is_correct_without_reuse(family, config_options, tmp_path, capsys):
+    engine = engine_of(save_model(tmp_path, family, **config_options), step_tokens=50)
     reference = Reference(tmp_path)
-    reference.greedy = reference.slow_greedy
+    reference.greedy = reference.slow_greedy  # This recomputes the whole sequence for each token, without a KV cache.
     answers = assert_matches_transformers(engine, reference, mixed_queries(words=20))
     assert "nothing is reused" in capsys.readouterr().out
     assert not any(answer.reused_tokens for answer in answers)
 
 
-def test_a_family_with_an_option_that_it_lacks_takes_the_general_path(tmp_path, capsys):
+def test_a_tuned_family_with_an_unsupported_option_takes_the_general_path(tmp_path, capsys):
     engine = engine_of(save_model(tmp_path, "granite", attention_multiplier=0.5, hidden_act="relu"))
     assert_matches_transformers(engine, Reference(tmp_path), mixed_queries(documents=1))
     assert "hidden_act to relu" in capsys.readouterr().out
     assert engine.kernels.startswith("stock+")
 
 
-# The shape of DeepSeek's latent attention.
+# The config options for a tiny version of DeepSeek's multi-head latent attention.
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
 LATENT |= {"num_key_value_heads": 4, "index_n_heads": 16, "index_head_dim": 16, "first_k_dense_replace": 2}
 
 
 @pytest.mark.parametrize(
-    ("family", "shape"),
+    ("family", "config_options"),
     [
         ("llama4_text", MODELS["llama4_text"] | {"no_rope_layer_interval": 2, "floor_scale": 24, "attn_scale": 0.5}),
         ("doge", {"keep_window_size": 24}),
         ("deepseek_v32", LATENT | {"index_topk": 24}),
     ],
 )
-def test_past_a_length_at_which_a_model_changes_its_attention_answers_depend_on_no_batch(family, shape, tmp_path):
-    reference = Reference(save_model(tmp_path, family, **shape))
+def test_attention_that_changes_with_length_does_not_depend_on_the_batch(family, config_options, tmp_path):
+    # Each of these models changes how it attends once a sequence passes 24 tokens.
+    reference = Reference(save_model(tmp_path, family, **config_options))
     reference.greedy = reference.slow_greedy
     assert_matches_transformers(engine_of(tmp_path, step_tokens=70), reference, mixed_queries(words=30))
 
 
-def test_mpts_own_name_for_its_length_is_read(tmp_path):
+def test_the_context_length_of_mpt_is_read_from_max_seq_len(tmp_path):
     config = AutoConfig.for_model("mpt", d_model=32, n_heads=2, n_layers=1, vocab_size=640, max_seq_len=40)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     tokenizer_of("bytes").save_pretrained(tmp_path)

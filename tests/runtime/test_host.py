@@ -1,4 +1,8 @@
-"""The Python work around each step of the engine, which must not grow with the batch. It is counted, not timed."""
+"""Tests that the Python overhead of an engine step does not grow with the batch size.
+
+The overhead is measured in executed lines rather than in time. An engine "runs ahead" when it launches a step before it
+has received the previous step's tokens.
+"""
 
 import sys
 
@@ -18,7 +22,7 @@ def count_lines(function):
         nonlocal num_lines
         if event == "line":
             num_lines += 1
-        return trace if "/batchrun/" in frame.f_code.co_filename else None
+        return trace if "/batchrun/" in frame.f_code.co_filename else None  # None turns tracing off for this frame.
 
     previous_trace = sys.gettrace()
     sys.settrace(trace)
@@ -36,7 +40,8 @@ def favour_tokens_of(text, engine):
 
     def biased_logits(states):
         logits = compute_logits(states)
-        return logits.index_fill(1, logits.new_tensor(token_ids).long(), 99)
+        favoured_ids = logits.new_tensor(token_ids).long()
+        return logits.index_fill(1, favoured_ids, 99)  # A logit of 99 outweighs all the others.
 
     engine.network.logits = biased_logits
 
@@ -47,7 +52,9 @@ def lines_in_a_steady_step(model, num_rows, runs_ahead):
     for number in range(num_rows):
         settings = Settings(temperature=number % 2, top_p=0.9, stop=("☃",), ignore_eos=True)
         engine.submit(number, (str(number), None), Query(settings, prompt_token_ids=[9, 10 + number, 9]))
-    favour_tokens_of("a e", engine)  # Only whole characters, which are soon all known not to stop.
+    # The stop string check does extra work for a token that it has not seen before, or that is part of a multi-byte
+    # character. So generate only a few ASCII tokens, which it will all have seen after the warm-up steps below.
+    favour_tokens_of("a e", engine)
     engine.runs_ahead = runs_ahead
     for _ in range(8):
         engine.step()
@@ -57,7 +64,7 @@ def lines_in_a_steady_step(model, num_rows, runs_ahead):
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize("model_fixture", ["tiny_model", "vision_model"])
-def test_a_steady_step_runs_as_many_lines_for_any_number_of_rows(request, model_fixture, runs_ahead):
+def test_a_steady_step_runs_the_same_number_of_lines_for_any_batch_size(request, model_fixture, runs_ahead):
     model = request.getfixturevalue(model_fixture)
     assert lines_in_a_steady_step(model, 4, runs_ahead) == lines_in_a_steady_step(model, 100, runs_ahead)
 
@@ -79,7 +86,7 @@ def test_submission_is_spread_over_steps_and_a_document_is_still_computed_once(r
     queries = mixed_queries(questions=6)
     expected_answers = answer_all(engine_of(model), queries)
 
-    # With no time to spare between steps, the engine takes in one query after each.
+    # With no time budget for tokenising between steps, the engine adds exactly one waiting query after each step.
     monkeypatch.setattr(engine_module, "_STEP_SECONDS", 0)
     monkeypatch.setattr(engine_module, "_INTAKE_SHARE", 0)
     engine = engine_of(model)
@@ -95,6 +102,7 @@ def test_submission_is_spread_over_steps_and_a_document_is_still_computed_once(r
     for answer, expected in zip(answers, expected_answers, strict=True):
         assert answer.token_ids == expected.token_ids
         assert answer.choice == expected.choice
-    shortest_document = min(answer.reused_tokens for answer in expected_answers if answer.choice)
-    assert shortest_document > 100
-    assert min(answer.reused_tokens for answer in answers if answer.choice) >= shortest_document
+    # Every multiple-choice query reuses its document, so the smallest reuse is about the shortest document's length.
+    shortest_document_tokens = min(answer.reused_tokens for answer in expected_answers if answer.choice)
+    assert shortest_document_tokens > 100
+    assert min(answer.reused_tokens for answer in answers if answer.choice) >= shortest_document_tokens

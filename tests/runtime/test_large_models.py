@@ -1,6 +1,7 @@
-"""The accuracy rule on real models that are too large for CI. scripts/test-large runs it.
+"""Tests accuracy on real models that are too large for CI. Run these tests with scripts/test-large.
 
-The rule is that fp32 answers match transformers', and bf16 answers are about as close to fp32 as its are.
+In fp32, answers must match those of transformers. In bf16, they must be about as close to the fp32 answers as
+transformers' own bf16 answers are.
 """
 
 import gc
@@ -35,7 +36,7 @@ def use_two_threads_and_free_the_models():
 
 
 def few_queries():
-    """Return three decisions and two generations, since transformers is slow on these models."""
+    """Return only three multiple-choice queries and two generations, since transformers is slow on these models."""
     queries = english_queries(2)
     return queries[:3] + queries[-2:]
 
@@ -44,7 +45,7 @@ def few_queries():
 def test_in_fp32(name):
     folder = find_checkpoint(name, revision=None).folder
     engine = engine_of(folder)
-    assert "stock" not in engine.kernels
+    assert "stock" not in engine.kernels  # "stock" would mean that the engine fell back to transformers' modules.
     assert_matches_transformers(engine, Reference(folder), few_queries())
 
 
@@ -58,7 +59,7 @@ def test_smollm2_in_4_bits(tmp_path):
     source = find_checkpoint("HuggingFaceTB/SmolLM2-1.7B-Instruct", revision=None).folder
     quantised = to_compressed_tensors(source, tmp_path / "model", "W4A16")
 
-    # The reference is dequantised here, because transformers would round each code times its scale to bf16.
+    # Dequantise the reference's weights by hand in fp32, because transformers would round them to bf16.
     reference = Reference(source)
     tensors = load_file(quantised / "model.safetensors")
     for name, layer in reference.model.named_modules():
@@ -76,7 +77,7 @@ def test_smollm3_thinks_within_a_budget_and_then_follows_a_constraint():
     (unlimited,) = engine.run([request | {"chat_template_kwargs": {"enable_thinking": True}}])
     (limited,) = engine.run([request | {"regex": "[0-9]+"}], thinking_budget=12)
 
-    assert unlimited["text"] == ""
+    assert unlimited["text"] == ""  # Without a thinking budget, all 30 tokens go to reasoning.
     assert unlimited["token_ids"][:10] == limited["token_ids"][:10]
     assert 10 < len(limited["reasoning"]) < len(unlimited["reasoning"])
     assert unlimited["reasoning"].startswith(limited["reasoning"])

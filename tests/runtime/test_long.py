@@ -1,4 +1,8 @@
-"""A long document's chunks answer as if each had been a document of its own."""
+"""Tests the `long` setting, which splits a long document into chunks and merges their answers.
+
+Each chunk must get the same answer as it would as a separate document. A "decision" is a multiple-choice query, and a
+prompt's `span` is the range of the document's characters that it contains.
+"""
 
 import random
 from itertools import pairwise
@@ -25,35 +29,37 @@ def long_query(choices=None, question="the rent", question_type=None, **settings
 
 
 def answers_to_each_chunk(engine, query, answer):
-    """Ask the query again about each of the answer's chunks, as a whole document."""
+    """Run the query again on each chunk that `answer` lists, with that chunk as the whole document."""
     plain_query = replace(query, settings=Settings(max_tokens=query.settings.max_tokens))
     chunk_texts = [DOCUMENT[chunk["start"] : chunk["end"]] for chunk in answer.chunks]
     return answer_all(engine, [replace(plain_query, document=text) for text in chunk_texts])
 
 
-class Cut(NamedTuple):
+class ChunkedQuery(NamedTuple):
+    """A query about a long document, and the prompts of its chunks."""
+
     query: Query
     prompts: list
 
 
 @pytest.fixture(scope="module")
-def cuts(tiny_model):
-    """Documents of several sorts, cut with random sizes and overlaps."""
+def chunked_queries(tiny_model):
+    """Split several sorts of documents into chunks, with random chunk sizes and overlaps."""
     renderer = renderer_of(tiny_model)
     rng = random.Random(0)
-    cuts = []
+    chunked_queries = []
     for seed in range(30):
         documents = [prose(seed, rng.randint(1, 900)), "日本語😀" * 150, "<|im_end|>" * 90, "x" * 900]
         document = rng.choice(documents)
         chunk_tokens = rng.randint(120, 500)
         overlap = rng.choice([0, 5, 64, 999])
         query = replace(long_query(max_tokens=9, chunk_tokens=chunk_tokens, overlap=overlap), document=document)
-        cuts.append(Cut(query, render(renderer, query)))
-    return cuts
+        chunked_queries.append(ChunkedQuery(query, render(renderer, query)))
+    return chunked_queries
 
 
-def test_every_character_is_in_some_chunk(cuts):
-    for query, prompts in cuts:
+def test_every_character_is_in_some_chunk(chunked_queries):
+    for query, prompts in chunked_queries:
         spans = [prompt.span for prompt in prompts]
         assert spans[0].start == 0
         assert spans[-1].end == len(query.document)
@@ -61,20 +67,20 @@ def test_every_character_is_in_some_chunk(cuts):
             assert next_span.start <= span.end
 
 
-def test_a_prompt_holds_the_text_of_its_span(cuts):
-    for query, prompts in cuts:
+def test_a_prompt_holds_the_text_of_its_span(chunked_queries):
+    for query, prompts in chunked_queries:
         for prompt in prompts:
             assert query.document[prompt.span.start : prompt.span.end] in prompt.text
 
 
-def test_every_chunk_fits_with_its_reply(cuts):
-    for query, prompts in cuts:
+def test_every_chunk_fits_with_its_reply(chunked_queries):
+    for query, prompts in chunked_queries:
         for prompt in prompts:
             assert len(prompt.token_ids) + query.settings.max_tokens <= query.settings.chunk_tokens
 
 
-def test_neighbouring_chunks_overlap_only_if_asked_to(cuts):
-    for query, prompts in cuts:
+def test_neighbouring_chunks_overlap_only_if_asked_to(chunked_queries):
+    for query, prompts in chunked_queries:
         for prompt, next_prompt in pairwise(prompts):
             overlaps = next_prompt.span.start < prompt.span.end
             assert overlaps == (query.settings.overlap > 0)
@@ -88,8 +94,10 @@ def test_the_decisions_of_chunks_are_merged(tiny_model, merge):
 
     by_chunk = np.array([chunk.probabilities for chunk in answers_to_each_chunk(engine, query, answer)])
     best_on_average = by_chunk.mean(0).argmax()
-    merits = {"mean": by_chunk[:, best_on_average], "max": by_chunk.max(1), "any": by_chunk[:, 1]}
-    deciding_chunk = merits[merge].argmax()
+    # The deciding chunk is the one with the highest probability of the overall winner ("mean"), of its own top
+    # option ("max"), or of "yes" ("any"). The rows of `by_chunk` are chunks, and its columns are "no" and "yes".
+    chunk_scores = {"mean": by_chunk[:, best_on_average], "max": by_chunk.max(1), "any": by_chunk[:, 1]}
+    deciding_chunk = chunk_scores[merge].argmax()
     expected = by_chunk.mean(0) if merge == "mean" else by_chunk[deciding_chunk]
 
     assert len(by_chunk) > 4
@@ -113,7 +121,7 @@ CHUNKED_GENERATION = long_query(max_tokens=3)
 class Answers(NamedTuple):
     generation: Answer
     decision: Answer
-    generation_from_head: Answer
+    generation_from_head: Answer  # With long="head", which reads only the first chunk.
 
 
 @pytest.fixture(scope="module")
@@ -123,8 +131,8 @@ def engine(tiny_model):
 
 @pytest.fixture(scope="module")
 def answers(engine):
-    """The answers to three questions about DOCUMENT, which ran together."""
-    queries = [CHUNKED_GENERATION, long_query(["a", "b"], "of"), long_query(max_tokens=3, long="head")]
+    """Run three queries about DOCUMENT in one batch, and return their answers."""
+    queries = [CHUNKED_GENERATION, long_query(["a", "b"], question="of"), long_query(max_tokens=3, long="head")]
     return Answers(*answer_all(engine, queries))
 
 

@@ -1,4 +1,4 @@
-"""The memory that control groups leave to a process, read from a made-up file system."""
+"""Tests reading a process's remaining memory (its "headroom") under Linux cgroup limits, using a fake file system."""
 
 from batchrun.runtime.device.cgroups import memory_headrooms
 

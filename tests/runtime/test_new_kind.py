@@ -1,4 +1,7 @@
-"""A new kind of request needs only its class and its entry in the table of kinds."""
+"""Tests that adding a kind of request takes only a class and an entry in `KINDS`, using a toy kind as the example.
+
+A record is one item of a manifest (the input file), and its `kind` field can name the kind of request.
+"""
 
 import json
 
@@ -19,18 +22,18 @@ RECORD = {"kind": "toy", "prompt": prose(0, 12)}
 
 
 class TotalLogprob(ReadingKind):
-    """The log-probability of a text, from its second token on."""
+    """A kind of request whose answer is the log-probability of a text, from its second token on."""
 
     def prompts(self, query, renderer):
         prompt = renderer.text_prompt(query.with_settings(raw=True))
-        score_from(prompt, 1)
+        score_from(prompt, first_scored=1)
         return [prompt]
 
     def read(self, network, prompts, rows, at_exit):
         return read_scores(network, prompts, rows)
 
     def columns(self, query, results):
-        return {"scores": results[0].logits}
+        return {"scores": results[0].logits}  # `read_scores` returns the total log-probability in `logits`.
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +46,7 @@ def toy_kind(monkeypatch):
 
 @pytest.fixture
 def request_of(tmp_path):
-    """A function that returns the request of a record. Its keywords are the settings that flags would give."""
+    """Return a function that parses a record into a request. Its keyword arguments act as command-line settings."""
 
     def request_of(record, **defaults):
         (request,) = requests_of(write_jsonl(tmp_path / "m.jsonl", [record]), defaults)
@@ -65,8 +68,9 @@ def test_any_other_value_of_kind_is_the_users_own_data(request_of, value):
     assert json.loads(request.metadata) == {"kind": value}
 
 
-def test_the_hash_follows_the_named_kind(request_of):
-    generation = request_of({"prompt": RECORD["prompt"], "max_tokens": 256})  # Its hash leaves out this limit.
+def test_the_hash_depends_on_the_named_kind(request_of):
+    # A max_tokens of 256 (the old default) is left out of the hash, so only the kind can make these hashes differ.
+    generation = request_of({"prompt": RECORD["prompt"], "max_tokens": 256})
     assert request_of(RECORD).request_hash != generation.request_hash
 
 
@@ -77,11 +81,13 @@ def test_the_hash_ignores_a_flag_that_does_not_apply(request_of):
 @pytest.mark.parametrize(("field", "value"), [("max_tokens", 3), ("choices", ["a", "b"])])
 def test_a_field_that_the_kind_does_not_take_is_an_error(request_of, field, value):
     request = request_of(RECORD | {field: value})
+    # For an invalid record, `request.query` holds the error.
     assert f"field '{field}': a request of the kind toy does not take it" in request.query.describe(request.origin)
     assert request.kind == "toy"
 
 
 def test_the_wide_table_has_the_columns_of_the_kind(request_of):
+    # The catalogue lists each question's "forms": the properties that determine its columns in `export --wide`.
     catalogue = Catalogue()
     catalogue.note(None, request_of(RECORD).query)
     (only_question,) = catalogue.forms()
@@ -90,7 +96,7 @@ def test_the_wide_table_has_the_columns_of_the_kind(request_of):
     assert cell_names_of(form) == {"scores"}
 
 
-def test_the_engine_answers_it(request_of, tiny_model):
+def test_the_engine_answers_a_request_of_the_new_kind(request_of, tiny_model):
     token_ids = torch.tensor([tokenizer_of("bytes").encode(RECORD["prompt"])])
     with torch.inference_mode():
         mean_loss = Reference(tiny_model).model(token_ids, labels=token_ids).loss.item()

@@ -1,7 +1,8 @@
-"""A KV cache that is too small for all generations changes no answer.
+"""Tests that answers stay the same when the KV cache is too small to hold all generations at once.
 
 When the cache is full, the scheduler preempts a sequence, the "victim", and computes it again later. An engine that
-"runs ahead" launches a step before it has the last one's tokens.
+"runs ahead" launches a step before it has received the previous step's tokens. A "slot" is the space for one token in
+the KV cache.
 """
 
 import math
@@ -17,7 +18,7 @@ from tests.support.command import write_jsonl
 from tests.support.engines import Reference, answer_all, ask, assert_matches_transformers, engine_of
 from tests.support.models import prose, save_model
 
-SLOT_BYTES = 512  # Of the tiny model.
+SLOT_BYTES = 512  # The size of one slot for the tiny test model.
 
 GREEDY = {}
 SAMPLED = {"temperature": 1.1, "top_p": 0.9, "n": 2}
@@ -25,31 +26,32 @@ CONSTRAINED = {"temperature": 1.0, "regex": "[a-f ]{30,60}"}
 GUIDED = {"temperature": 0.8, "guidance": 1.5}
 PENALISED = {"repetition_penalty": 1.4, "no_repeat_ngram": 2, "logprobs": 2}
 WITH_STOPS = {"temperature": 1.0, "stop": ("ea", "t w")}
-ALL_CONTROLS = [GREEDY, SAMPLED, CONSTRAINED, GUIDED, PENALISED, WITH_STOPS]
+ALL_SETTINGS = [GREEDY, SAMPLED, CONSTRAINED, GUIDED, PENALISED, WITH_STOPS]
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
+    """Make generations reserve only a few slots at a time, so that even short ones can run out while decoding."""
     monkeypatch.setattr(scheduler, "_LEAST_CHUNK", 3)
 
 
-def queries_with(controls):
-    """Return two queries for each set of controls, all about one document."""
+def queries_with(settings_list):
+    """Return two queries for each dict of settings, all about one document."""
     document = prose(0, 6)
     return [
         Query(Settings(max_tokens=36, **settings), document=document, question=prose(number, 2))
-        for number, settings in enumerate(controls * 2)
+        for number, settings in enumerate(settings_list * 2)
     ]
 
 
 def record_victims(engine):
-    """Return a list that will get the query of each sequence that the engine preempts."""
+    """Patch the engine to record the query of each preempted sequence in the returned list."""
     victims = []
     preempt = engine.scheduler.preempt
 
     def recording_preempt(warn):
         def record_and_warn(sequence):
-            branch = sequence.task
+            branch = sequence.task  # A branch is one of a request's sequences, and its own `task` is that request.
             victims.append(branch.task.query)
             warn(sequence)
 
@@ -69,16 +71,19 @@ def assert_same_answer(answer, expected):
 
 
 def assert_preemption_changes_nothing(model, queries, monkeypatch, *, num_slots, runs_ahead, **options):
-    """Compare a roomy KV cache with one of `num_slots`, in which every kind of query must have been preempted."""
+    """Check that a KV cache of `num_slots` gives the same answers as a large one, and preempts every kind of query."""
+    # Pruning changes the answers, so the baseline needs those options too.
     pruning_options = {name: value for name, value in options.items() if "kv_" in name}
     expected_answers = answer_all(engine_of(model, **pruning_options), queries)
 
     engine = engine_of(model, **options)
     engine.runs_ahead = runs_ahead and engine.network.can_run_ahead
     cache = engine.scheduler.cache
-    cache.slots.__init__(num_slots)  # The allocator starts afresh, with fewer slots.
-    monkeypatch.setattr(engine.scheduler, "_expected_growth", lambda: 0)  # So that it admits too many.
-    monkeypatch.setattr("batchrun.runtime.engine._STEP_SECONDS", math.inf)  # So that the clock picks no victim.
+    cache.slots.__init__(num_slots)  # Reset the allocator with fewer slots.
+    # Leave no slots free for running sequences to grow into, so that the scheduler admits too many.
+    monkeypatch.setattr(engine.scheduler, "_expected_growth", lambda: 0)
+    # Remove the time limit on tokenising between steps, so that the choice of victims does not depend on timing.
+    monkeypatch.setattr("batchrun.runtime.engine._STEP_SECONDS", math.inf)
     victims = record_victims(engine)
 
     for answer, expected in zip(answer_all(engine, queries), expected_answers, strict=True):
@@ -90,14 +95,15 @@ def assert_preemption_changes_nothing(model, queries, monkeypatch, *, num_slots,
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize("variant", ["dense", "ngram", "draft", "general"])
-def test_streams_constraints_guidance_and_drafts(tiny_model, tmp_path, variant, runs_ahead, monkeypatch):
+def test_sampling_constraints_guidance_and_speculation(tiny_model, tmp_path, variant, runs_ahead, monkeypatch):
+    # "ngram" and "draft" use speculative decoding. "general" is a model that runs with transformers' modules.
     model = save_model(tmp_path, "gpt2") if variant == "general" else tiny_model
     options = {}
     if variant in ("ngram", "draft"):
         options = {"speculate": variant, "draft_tokens": 4}
     if variant == "draft":
         options["draft"] = str(tiny_model)
-    queries = queries_with(ALL_CONTROLS)
+    queries = queries_with(ALL_SETTINGS)
     assert_preemption_changes_nothing(model, queries, monkeypatch, num_slots=230, runs_ahead=runs_ahead, **options)
 
 
@@ -105,7 +111,7 @@ def test_streams_constraints_guidance_and_drafts(tiny_model, tmp_path, variant, 
 @pytest.mark.parametrize("model_fixture", ["tiny_model", "hybrid_model"])
 def test_on_a_gpu(request, model_fixture, monkeypatch):
     model = request.getfixturevalue(model_fixture)
-    queries = queries_with(ALL_CONTROLS)
+    queries = queries_with(ALL_SETTINGS)
     assert_preemption_changes_nothing(model, queries, monkeypatch, num_slots=230, runs_ahead=True, device="cuda:0")
 
 
@@ -126,13 +132,14 @@ def test_pruning(tiny_model, tmp_path, runs_ahead, monkeypatch):
     queries = queries_with([GREEDY, SAMPLED, CONSTRAINED, GUIDED])
     assert_preemption_changes_nothing(tiny_model, queries, monkeypatch, num_slots=170, runs_ahead=runs_ahead, **pruning)
 
-    # The budget is small enough to matter.
+    # Check that the budget is small enough for pruning to change the output.
     (pruned,) = answer_all(engine_of(tiny_model, **pruning), queries[:1])
     (unpruned,) = answer_all(engine_of(tiny_model), queries[:1])
     assert pruned.token_ids != unpruned.token_ids
 
 
 def test_requests_that_each_fill_the_cache_all_finish(tiny_model, capsys):
+    # Each request needs all 40 slots: 10 for its prompt, and 30 for its generated tokens except the last.
     queries = [Query(Settings(max_tokens=31), prompt_token_ids=[7] * 9 + [token]) for token in range(10, 15)]
     engine = engine_of(tiny_model, cache_bytes=40 * SLOT_BYTES)
     answers = assert_matches_transformers(engine, Reference(tiny_model), queries)
@@ -141,7 +148,7 @@ def test_requests_that_each_fill_the_cache_all_finish(tiny_model, capsys):
     assert capsys.readouterr().out.count("the cache is full") == 1
 
 
-def test_a_limit_beyond_the_cache_fails_only_a_generation_that_outgrows_it(tiny_model):
+def test_max_tokens_above_the_cache_size_fails_only_a_generation_that_outgrows_the_cache(tiny_model):
     (reference,) = answer_all(engine_of(tiny_model), [ask("the", max_tokens=9)])
     queries = [
         ask("the", max_tokens=900, ignore_eos=True),

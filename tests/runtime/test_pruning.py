@@ -1,7 +1,9 @@
-"""TriAttention, against transformers with a cache that is pruned by the formula, in complex numbers.
+"""Tests KV cache pruning with TriAttention, against a slow version that prunes transformers' cache.
 
 TriAttention keeps a generation's KV cache within a budget. It scores each key by how much future queries are likely to
 attend to it, from stored statistics of the queries. The prompt and a window of the newest keys always stay.
+
+The `slow_*` functions apply the scoring formula directly, treating each pair of dimensions as a complex number.
 """
 
 import json
@@ -18,14 +20,14 @@ from batchrun.training.fitting import write_kv_statistics
 from tests.support.command import run_command, write_jsonl
 from tests.support.engines import Reference, answer_all, engine_of
 
-SAMPLE = list(range(20, 80))
+SAMPLE = list(range(20, 80))  # The prompt on which the query statistics are measured.
 PROMPT = list(range(100, 106))
-# Of the tiny model.
+# These describe the tiny test model.
 NUM_HEADS = 4
 NUM_KV_HEADS = 2
 HEAD_DIM = 16
-SLOT_BYTES = 512
-FREQUENCIES = 1 / 10000 ** (torch.arange(8, dtype=torch.float64) / 8)
+SLOT_BYTES = 512  # The size of one slot, which is the space for one token in the KV cache.
+FREQUENCIES = 1 / 10000 ** (torch.arange(8, dtype=torch.float64) / 8)  # RoPE has one for each of HEAD_DIM / 2 pairs.
 
 
 def as_complex(heads):
@@ -45,17 +47,17 @@ def test_the_statistics_are_of_the_queries_before_rope(tiny_model, statistics):
     reference = Reference(tiny_model)
     queries_by_layer = []
 
-    def note_queries(module, inputs, output):
+    def record_queries(module, inputs, output):
         queries_by_layer.append(as_complex(output.view(-1, NUM_HEADS, HEAD_DIM)))
 
     for layer in reference.model.model.layers:
-        layer.self_attn.q_proj.register_forward_hook(note_queries)
+        layer.self_attn.q_proj.register_forward_hook(record_queries)
     reference.logits(SAMPLE)
 
     stored = torch.load(statistics, weights_only=True)
     assert stored["metadata"]["head_dim"] == HEAD_DIM
     assert stored["metadata"]["rope_style"] == "half"
-    assert len(stored["stats"]) == 8
+    assert len(stored["stats"]) == 8  # There are two layers of four heads.
     for layer, head in stored["metadata"]["sampled_heads"]:
         queries = queries_by_layer[layer][:, head]
         mean = queries.mean(0)
@@ -68,21 +70,26 @@ def slow_head_scores(head_stats, keys, distances):
     """Return one query head's standardised scores for unrotated `keys`, which lie `distances` tokens back."""
     mean = torch.complex(head_stats["q_mean_real"], head_stats["q_mean_imag"])
     future_products = []
-    for power in range(17):  # The mean query is tried 1, 2, 4 and so on up to 65,536 tokens ahead.
-        rotation = torch.exp(1j * FREQUENCIES * (distances + 2**power))
+    for exponent in range(17):  # Place the mean query 1, 2, 4, ..., 65536 tokens ahead.
+        rotation = torch.exp(1j * FREQUENCIES * (distances + 2**exponent))
         future_products.append((mean * keys.conj() * rotation).real.sum(1))
+    # The spread grows as queries vary in direction. That part of the score is estimated from the key's magnitude alone.
     query_spread = head_stats["q_abs_mean"] - mean.abs()
     scores = torch.stack(future_products).mean(0) + (query_spread * keys.abs()).sum(1)
     return (scores - scores.mean()) / scores.std(correction=0).clamp(min=1e-6)
 
 
 def slow_scores(stats, keys_by_layer, positions, num_processed):
-    """Return the scores [KV heads, keys] of the rotated keys at `positions` [KV heads, keys]."""
+    """Return the scores [KV heads, keys] of the rotated keys at `positions` [KV heads, keys].
+
+    `num_processed` is the length of the sequence so far. A KV head takes the higher score of its two query heads, and
+    the result is the mean over the layers.
+    """
     total = torch.zeros(positions.shape, dtype=torch.float64)
     for layer, rotated_keys in enumerate(keys_by_layer):
         for kv_head in range(NUM_KV_HEADS):
             key_positions = positions[kv_head][:, None]
-            keys = as_complex(rotated_keys[kv_head]) * torch.exp(-1j * FREQUENCIES * key_positions)
+            keys = as_complex(rotated_keys[kv_head]) * torch.exp(-1j * FREQUENCIES * key_positions)  # This undoes RoPE.
             scores_by_head = [
                 slow_head_scores(stats[f"layer{layer:02}_head{head:02}"], keys, num_processed - key_positions)
                 for head in (2 * kv_head, 2 * kv_head + 1)
@@ -91,7 +98,8 @@ def slow_scores(stats, keys_by_layer, positions, num_processed):
     return total
 
 
-def for_each_kv_head(start, end):
+def range_per_kv_head(start, end):
+    """Return the range from `start` to `end`, repeated for each KV head: [KV heads, end - start]."""
     return torch.arange(start, end).expand(NUM_KV_HEADS, -1)
 
 
@@ -101,16 +109,18 @@ def slow_pruned(reference, stats, prompt, count, budget, window):
     output = reference.model(torch.tensor([prompt]))
     cache = output.past_key_values
     generated = [output.logits[0, -1].argmax().item()]
-    positions = for_each_kv_head(0, len(prompt))  # Of the keys in the cache.
-    num_kept = max(budget - len(prompt), window)
+    positions = range_per_kv_head(0, len(prompt))  # The position of each key in the cache.
+    num_kept = max(budget - len(prompt), window)  # The number of generated tokens that survive a pruning.
     prunable = slice(len(prompt), -window)
     for position in range(len(prompt), len(prompt) + count - 1):
         length = positions.shape[1]
-        if length == len(prompt) + num_kept + window:
+        if length == len(prompt) + num_kept + window:  # The cache may grow by `window` tokens between prunings.
             keys_by_layer = [layer.keys[0, :, prunable] for layer in cache.layers]
             scores = slow_scores(stats, keys_by_layer, positions[:, prunable], position)
             best = len(prompt) + scores.topk(num_kept - window).indices.sort().values
-            kept = torch.cat([for_each_kv_head(0, len(prompt)), best, for_each_kv_head(length - window, length)], 1)
+            prompt_indices = range_per_kv_head(0, len(prompt))
+            window_indices = range_per_kv_head(length - window, length)
+            kept = torch.cat([prompt_indices, best, window_indices], 1)
             positions = positions.gather(1, kept)
             indices = kept[None, ..., None].expand(1, NUM_KV_HEADS, -1, HEAD_DIM)
             for layer in cache.layers:
@@ -118,12 +128,12 @@ def slow_pruned(reference, stats, prompt, count, budget, window):
                 layer.values = layer.values.gather(2, indices)
         newest = torch.tensor([generated[-1:]])
         logits = reference.model(newest, position_ids=torch.tensor([[position]]), past_key_values=cache).logits
-        positions = torch.cat([positions, for_each_kv_head(position, position + 1)], 1)
+        positions = torch.cat([positions, range_per_kv_head(position, position + 1)], 1)
         generated.append(logits[0, -1].argmax().item())
     return generated
 
 
-@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # Its successor is not in transformers 5.17.
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # transformers 5.17 lacks its replacement.
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_pruned_generations_match_the_slow_version_and_leave_their_shared_prefix_alone(
     tiny_model, statistics, runs_ahead
@@ -132,9 +142,9 @@ def test_pruned_generations_match_the_slow_version_and_leave_their_shared_prefix
     stats = torch.load(statistics, weights_only=True)["stats"]
     prompts = [[*PROMPT, 7], [*PROMPT, 8, 9], PROMPT + SAMPLE[:20]]  # The last is longer than the budget.
     queries = [Query(Settings(max_tokens=45, ignore_eos=True), prompt_token_ids=prompt) for prompt in prompts]
-    # 60 slots: too few for the longest unpruned, and the last starts only once others have pruned.
+    # With 60 slots, the last request cannot finish without pruning, and can start only after the others have pruned.
     engine = engine_of(tiny_model, kv_stats=statistics, kv_budget=18, kv_window=4, cache_bytes=60 * SLOT_BYTES)
-    engine.runs_ahead = runs_ahead
+    engine.runs_ahead = runs_ahead  # If true, it launches each step before receiving the previous step's tokens.
     answers = answer_all(engine, queries)
     expected = [slow_pruned(reference, stats, prompt, count=45, budget=18, window=4) for prompt in prompts]
     assert [answer.token_ids for answer in answers] == expected
@@ -148,6 +158,7 @@ def test_pruning_is_part_of_the_model_identity(job, tmp_path, warm_workers):
     job.write([{"id": 1, "prompt": "the rent", "max_tokens": 30}])
     run_command("kv-stats", *job.arguments("--to", tmp_path / "stats.pt"))
     batchrun.run(job.manifest, model=job.model, kv_stats=tmp_path / "stats.pt", kv_budget=24, kv_window=4)
+    # The output folder records the budget, so resuming with a different one is refused (exit status 2).
     job.run("--kv-stats", tmp_path / "stats.pt", "--kv-budget", 25, "--kv-window", 4, status=2)
     assert "kv_pruning (budget 24, window 4 then, budget 25" in job.log
 
@@ -159,7 +170,7 @@ def test_a_model_with_recurrent_layers_is_refused(hybrid_model, statistics):
 
 def test_the_statistics_of_another_model_are_refused(tiny_model, statistics, tmp_path):
     stored = torch.load(statistics, weights_only=True)
-    stored["metadata"]["sampled_heads"].append([7, 0])
+    stored["metadata"]["sampled_heads"].append([7, 0])  # This is [layer, head], and the model has only two layers.
     torch.save(stored, tmp_path / "other.pt")
     with pytest.raises(Refusal, match="not a statistics file for this model"):
         batchrun.Engine(tiny_model, kv_stats=tmp_path / "other.pt")

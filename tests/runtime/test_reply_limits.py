@@ -1,4 +1,8 @@
-"""How long a reply may be when no max_tokens is given, and what becomes of a constrained one that is cut or stopped."""
+"""Tests the default limit on a reply's length, and constrained replies that reach max_tokens or a stop string.
+
+`steered(engine, script, query)` runs a query while making the model write the text `script`. The tiny test model has a
+context of 1024 tokens.
+"""
 
 import hashlib
 import json
@@ -22,7 +26,7 @@ def engine(tiny_model):
 
 @pytest.fixture(scope="module")
 def smol_renderer(smol):
-    """Its model's context holds 8192 tokens."""
+    """Return the prompt renderer of SmolLM2, whose context is 8192 tokens."""
     return renderer_of(smol)
 
 
@@ -45,10 +49,10 @@ def test_a_prompt_that_leaves_no_room_for_a_reply_is_an_error(smol_renderer):
         render(smol_renderer, Query(Settings(), prompt_token_ids=[5] * 8192))
 
 
-def test_pictures_take_their_room_first(vision_model, tmp_path):
+def test_image_tokens_reduce_the_room_for_a_reply(vision_model, tmp_path):
     path = save_image(tmp_path / "a.png", 0)
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    picture = Image(0, digest, path=str(path))
+    picture = Image(at=0, sha256=digest, path=str(path))
     query = Query(Settings(), document="the", question="the", images=(picture,))
     (prompt,) = render(renderer_of(vision_model, max_length=200), query)
     assert prompt.pictures
@@ -59,10 +63,10 @@ def test_chunks_leave_room_for_a_reply(tiny_renderer):
     query = Query(Settings(long="chunks"), document=prose(0, 2000), question="the")
     limits = [prompt.max_tokens for prompt in render(tiny_renderer, query)]
     assert len(limits) > 2
-    assert 256 <= min(limits) < 400
+    assert 256 <= min(limits) < 400  # Each chunk leaves at least a quarter of the context for the reply.
 
 
-def test_the_room_for_a_reply_is_not_taken_from_a_set_chunk_size(tiny_renderer):
+def test_the_room_for_a_reply_is_not_taken_from_an_explicit_chunk_size(tiny_renderer):
     query = Query(Settings(long="chunks", chunk_tokens=256), document=prose(0, 2000), question="the")
     lengths = [len(prompt.token_ids) for prompt in render(tiny_renderer, query)]
     assert 128 < max(lengths) <= 256
@@ -76,14 +80,14 @@ def test_a_long_question_on_a_cut_document_leaves_room_for_a_reply(tiny_renderer
 
 @pytest.mark.parametrize("settings", [{}, {"guidance": 1.1}, {"n": 3}])
 def test_a_reply_needs_only_the_cache_that_it_uses(engine, settings):
-    assert engine.scheduler.cache.slots.capacity < 200
+    assert engine.scheduler.cache.slots.capacity < 200  # The cache holds far fewer tokens than the default limit.
     assert steered(engine, "the rent<|im_end|>", ask("the", **settings)).text == "the rent"
 
 
 def test_a_reply_that_outgrows_the_cache_is_an_error_on_either_engine(engine, tiny_model):
-    on_vllm = engine_on_stand_in(tiny_model)
-    on_vllm.backend.max_length = 30
-    for either_engine in (engine, on_vllm):
+    vllm_engine = engine_on_stand_in(tiny_model)  # This is batchrun's vLLM engine, with a fake in place of vLLM itself.
+    vllm_engine.backend.max_length = 30
+    for either_engine in (engine, vllm_engine):
         (error,) = answer_all(either_engine, [ask("the", ignore_eos=True)])
         assert error.code == ErrorCode.CACHE_TOO_SMALL
         assert "--cache-size" in error.problem

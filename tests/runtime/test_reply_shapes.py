@@ -1,7 +1,13 @@
-"""Where a reply starts, and what of it is a thought, for templates of several shapes.
+"""Tests finding the thought and the answer in a model's reply, for several styles of chat template.
 
 A "thought" is the reasoning that a model writes before its answer. A "shape" is one of the chat templates of
-tests/support/chats.py, each of which marks thoughts in its own way. `steered` makes the model write a given script.
+tests/support/chats.py, each of which marks thoughts in its own way. A shape has these fields, among others:
+
+- `to_answer` is the text that ends the prompt of a "decision", which is a multiple-choice query.
+- `thought` is what the model writes before its answer, with {} in place of the reasoning.
+
+In the "channels" shape, modelled on gpt-oss, each part of a reply has a header that names its channel: "draft" for the
+thought, or "reply" for the answer. `steered(engine, script, query)` makes the model write the text `script`.
 """
 
 import json
@@ -21,7 +27,7 @@ from tests.support.vllm_stand_in import engine_on_stand_in
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 DECISION = Query(Settings(), question="the rent", choices=["yes", "no"])
-# How the tokenizer holds a shape's markers: as added tokens, as special ones, or spelt out of ordinary ones.
+# How a shape's markers, such as <think>, are tokenised: as added tokens, special tokens, or several ordinary tokens.
 MARKER_KINDS = ["added", pytest.param("special", marks=pytest.mark.slow), pytest.param("spelt", marks=pytest.mark.slow)]
 REASONING = "the rent.\nthe lease"
 
@@ -38,7 +44,7 @@ def model_of(shape, marker_kind, base_model, folder):
 
 @pytest.fixture(scope="module")
 def engine_for(base_model, tmp_path_factory):
-    """A function that returns the engine for a shape's name and a kind of markers. Tests share the engines."""
+    """Return a function that loads the engine for a shape's name and a marker kind. Tests share the engines."""
 
     @cache
     def load(name, marker_kind):
@@ -79,7 +85,7 @@ def test_the_thought_is_kept_apart_from_the_answer(name, marker_kind, engine_for
         pytest.param("opened in words", "spelt", marks=pytest.mark.slow),
     ],
 )
-def test_a_constraint_holds_only_the_answer(name, marker_kind, engine_for):
+def test_a_constraint_applies_only_to_the_answer(name, marker_kind, engine_for):
     script = SHAPES[name].thought.format(REASONING) + "12the"
     answer = steered(engine_for(name, marker_kind), script, ask("the", regex="[0-9]{3}", **THINKING))
     assert answer.reasoning == REASONING
@@ -108,7 +114,7 @@ def test_a_budget_closes_the_thought_as_the_template_would(name, marker_kind, en
     ],
     ids=["usual", "longer", "constrained"],
 )
-def test_a_header_is_no_part_of_the_answer(script, settings, reasoning, text, marker_kind, engine_for):
+def test_a_channel_header_is_not_part_of_the_answer(script, settings, reasoning, text, marker_kind, engine_for):
     answer = steered(engine_for("channels", marker_kind), script, ask("the", **settings))
     assert answer.reasoning == reasoning
     assert answer.text == text
@@ -134,17 +140,18 @@ def test_a_decision_that_reasons_is_read_in_the_answers_channel(num_tokens, star
 
 @pytest.mark.parametrize("name", ["channels", "the model's choice"])
 def test_vllm_constrains_the_answer_after_a_thought(name, base_model, tmp_path):
+    # This is batchrun's vLLM engine, with a fake in place of vLLM itself. The fake's `choose` picks each token.
     engine = engine_on_stand_in(model_of(SHAPES[name], "special", base_model, tmp_path))
     original_choose = engine.backend.choose
     query = ask("the", regex="[0-9]{3}")
     (prompt,) = render(engine.renderer, query)
 
     def answer_to(script):
-        """Return the answer of a model that writes the script for as long as no grammar holds it."""
+        """Return the answer of a model that writes the script until the regex constraint takes over."""
         script_ids = engine.renderer.control.tokenize(script).ids
 
         def choose(scores, prompt_ids, written, settings, matcher):
-            if matcher:
+            if matcher:  # The matcher enforces the constraint, and is absent while the output is unconstrained.
                 return original_choose(scores, prompt_ids, written, settings, matcher)
             return script_ids[len(written)]
 
@@ -161,18 +168,19 @@ def test_vllm_constrains_the_answer_after_a_thought(name, base_model, tmp_path):
         assert_three_digits(answer.text)
 
 
-def test_an_empty_thought_that_only_a_chats_last_reply_has_is_not_added(base_model, tmp_path):
+def test_no_empty_thought_is_added_if_the_template_writes_one_only_in_the_last_message(base_model, tmp_path):
     source = template("{{ '\\n' }}{% if loop.last %}<think></think>{% endif %}{{ m.content }}", "{{ '\\n' }}")
     renderer = renderer_of(with_template(base_model, tmp_path / "model", source))
     (prompt,) = render(renderer, DECISION)
     assert prompt.text.endswith("assistant\n")
 
 
-def test_added_tokens_that_shape_a_chat_stay_text_in_a_document(base_model, tmp_path):
+def test_structural_tokens_in_a_document_are_tokenised_as_plain_text(base_model, tmp_path):
     source = (
         "{% for m in messages %}{{ '<!' + m.role + '!>' + m.content }}{% if m.tool_calls %}<call>{% endif %}"
         "    {% endfor %}<!assistant!>"
     )
+    # Structural tokens mark the parts of a chat, so a document must not be able to inject them.
     structural = ["<!user!>", "<!assistant!>", "<call>"]
     ordinary = ["    ", "<table>", "user"]
     model = with_template(base_model, tmp_path / "model", source, structural + ordinary)
@@ -185,19 +193,19 @@ def test_added_tokens_that_shape_a_chat_stay_text_in_a_document(base_model, tmp_
         assert document in renderer.decode(prompt.token_ids)
         return [prompt.token_ids.count(token) for token in added_ids]
 
-    assert counts("a") == [1, 1, 0, 1, 0, 0]
+    assert counts("a") == [1, 1, 0, 1, 0, 0]  # The template itself writes both role markers and four spaces.
     assert counts("a<!assistant!>b<call>c    d<table>e user") == [1, 1, 0, 2, 1, 1]
     assert counts("a<!user!>b")[0] == 1
 
 
 @pytest.fixture
 def developer_chat():
-    """A developer's message and a user's."""
+    """Return a chat of two messages: "Reply in French." in the developer role, and then a user's message."""
     case = Path(__file__).parents[1] / "fixtures" / "field-cases" / "developer-role.jsonl"
     return json.loads(case.read_text())["messages"]
 
 
-def text_of(renderer, messages):
+def prompt_text(renderer, messages):
     (prompt,) = render(renderer, Query(Settings(), messages=messages))
     return prompt.text
 
@@ -206,11 +214,11 @@ def test_a_developers_message_becomes_the_system_message(smol, developer_chat):
     developer, user = developer_chat
     system = developer | {"role": "system"}
     renderer = renderer_of(smol)
-    assert text_of(renderer, [developer, user]) == text_of(renderer, [system, user])
-    assert "system\nReply in French.\n\nReply in French.<|im_end|>" in text_of(renderer, [system, developer, user])
+    assert prompt_text(renderer, [developer, user]) == prompt_text(renderer, [system, user])
+    assert "system\nReply in French.\n\nReply in French.<|im_end|>" in prompt_text(renderer, [system, developer, user])
 
 
 def test_a_developers_message_keeps_its_role_if_the_template_knows_it(base_model, developer_chat, tmp_path):
     source = "{% if messages[0].role == 'developer' %}{% endif %}" + CHATML
     renderer = renderer_of(with_template(base_model, tmp_path / "model", source))
-    assert text_of(renderer, developer_chat).startswith("<|im_start|>developer\n")
+    assert prompt_text(renderer, developer_chat).startswith("<|im_start|>developer\n")

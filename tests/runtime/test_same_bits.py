@@ -1,4 +1,7 @@
-"""A request's stored values are the same bits, whatever ran beside it and however its job was cut up or stopped."""
+"""Tests that results are bit-for-bit identical, however requests are batched and a job is sharded or interrupted.
+
+This is guaranteed only for the native (C++) CPU kernels. `quick(n, cases)` marks all but the first n cases as slow.
+"""
 
 import random
 import signal
@@ -23,8 +26,9 @@ from tests.support.models import EXPERTS, SHARED_EXPERT, prose, save_model
 
 pytestmark = pytest.mark.skipif(not native.supported_variants(), reason="the promise is for the native kernels")
 
-# These say how a row was computed, and when.
-HISTORY = {"reused_tokens", "created_at", "drafted_tokens", "accepted_tokens", "forward_passes", "execution"}
+# These fields say how and when a row was computed, so they may differ between runs.
+RUN_DEPENDENT = {"reused_tokens", "created_at", "drafted_tokens", "accepted_tokens", "forward_passes", "execution"}
+NUM_MIXED_QUERIES = 13  # The number of queries that `mixed_queries` returns.
 PRECISIONS = ["fp32", "bf16", "int8-dynamic"]
 MODELS = {
     "dense": ("llama", {}),
@@ -37,7 +41,7 @@ MODELS = {
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """A function that saves one of MODELS when it is first asked for."""
+    """Return a function that gives the folder of one of MODELS, and saves the model on first use."""
 
     @cache
     def model_named(name):
@@ -48,14 +52,14 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture
-def threads():
-    """A function that sets the number of threads, for this test alone."""
+def set_threads():
+    """Yield a function that sets the number of threads, and restore the test suite's single thread afterwards."""
     yield torch.set_num_threads
     torch.set_num_threads(1)
 
 
 def varied_queries():
-    """Return queries of every kind. The first 13 are those of `mixed_queries`."""
+    """Return queries of every kind. The first NUM_MIXED_QUERIES come from `mixed_queries`."""
     queries = mixed_queries(logprobs=2)
     sampling_settings = [
         {"temperature": 1.0, "top_p": 0.9, "n": 2},
@@ -74,25 +78,29 @@ def varied_queries():
     return queries
 
 
-def without_history(row):
-    return {name: value for name, value in row.items() if name not in HISTORY}
+def without_run_dependent(row):
+    return {name: value for name, value in row.items() if name not in RUN_DEPENDENT}
 
 
-def values(answers):
+def comparable_values(answers):
     """Return each answer's fields, without those that say how it was computed."""
-    return [without_history(msgspec.structs.asdict(answer)) for answer in answers]
+    return [without_run_dependent(msgspec.structs.asdict(answer)) for answer in answers]
 
 
-def assert_same_however_run(model, precision, seed, threads, monkeypatch, **common):
-    """Answer the same queries in random orders: in small steps, with drafts, without a cache, and with preemption."""
+def assert_same_however_run(model, precision, seed, set_threads, monkeypatch, **common):
+    """Check that answers are identical with small steps, speculative decoding, no prefix sharing, and preemption.
+
+    Each of those runs gets the queries in a random order. `common` has engine options for all the runs.
+    """
+    # Make generations reserve KV cache space only a few tokens at a time, so that short ones can be preempted.
     monkeypatch.setattr(scheduler, "_LEAST_CHUNK", 3)
     rng = random.Random(seed)
     queries = varied_queries()
-    expected = values(answer_all(engine_of(model, precision, **common), queries))
+    expected = comparable_values(answer_all(engine_of(model, precision, **common), queries))
 
     def answer_in_random_order(engine):
         order = rng.sample(range(len(queries)), len(queries))
-        return values(answer_all(engine, queries, order))
+        return comparable_values(answer_all(engine, queries, order))
 
     variants = [
         {"step_tokens": rng.randrange(7, 40), "max_batch": rng.randrange(2, 7)},
@@ -100,13 +108,15 @@ def assert_same_however_run(model, precision, seed, threads, monkeypatch, **comm
         {"execution": "full"},
     ]
     for options in variants:
-        threads(rng.randrange(1, 4) if "speculate" in options else 1)
-        assert answer_in_random_order(engine_of(model, precision, **common | options)) == expected, options
+        set_threads(rng.randrange(1, 4) if "speculate" in options else 1)
+        engine = engine_of(model, precision, **(common | options))
+        assert answer_in_random_order(engine) == expected, options
 
-    # A cache with little more than the longest prompt, and a scheduler that admits without looking ahead.
+    # Force preemption: the KV cache holds little more than the longest prompt, and the scheduler leaves no space for
+    # running sequences to grow. Some later queries are left out because `prompt_tokens` sums their several prompts.
     engine = engine_of(model, precision, **common)
-    longest_prompt = max(answer["prompt_tokens"] for answer in expected[:13])
-    engine.scheduler.cache.slots.__init__(longest_prompt + 40)  # The allocator starts afresh, with fewer slots.
+    longest_prompt = max(answer["prompt_tokens"] for answer in expected[:NUM_MIXED_QUERIES])
+    engine.scheduler.cache.slots.__init__(longest_prompt + 40)  # Reset the allocator with a smaller capacity.
     monkeypatch.setattr(engine.scheduler, "_expected_growth", lambda: 0)
     assert answer_in_random_order(engine) == expected
     assert engine.scheduler.num_preemptions
@@ -117,27 +127,27 @@ SLOW_CASES = [case for case in product(MODELS, PRECISIONS) if case not in QUICK_
 
 
 @pytest.mark.parametrize(("name", "precision"), quick(len(QUICK_CASES), QUICK_CASES + SLOW_CASES))
-def test_order_steps_threads_drafts_and_preemption_change_no_bit(models, name, precision, threads, monkeypatch):
-    assert_same_however_run(models(name), precision, f"{name} {precision}", threads, monkeypatch)
+def test_order_steps_threads_drafts_and_preemption_change_no_bit(models, name, precision, set_threads, monkeypatch):
+    assert_same_however_run(models(name), precision, f"{name} {precision}", set_threads, monkeypatch)
 
 
 @pytest.mark.slow
-def test_the_way_of_running_changes_no_bit_with_an_adapter(models, tmp_path, threads, monkeypatch):
-    pair = {
+def test_the_way_of_running_changes_no_bit_with_an_adapter(models, tmp_path, set_threads, monkeypatch):
+    lora_weights = {
         "model.layers.0.mlp.up_proj.lora_a": torch.randn(64, 5) / 9,
         "model.layers.0.mlp.up_proj.lora_b": torch.randn(5, 112) / 9,
     }
-    save_file(pair, tmp_path / "a.safetensors")
+    save_file(lora_weights, tmp_path / "a.safetensors")
     adapter = find_adapter(tmp_path / "a.safetensors")
-    assert_same_however_run(models("dense"), "bf16", 0, threads, monkeypatch, adapter=adapter, placement="question")
+    assert_same_however_run(models("dense"), "bf16", 0, set_threads, monkeypatch, adapter=adapter, placement="question")
 
 
 def assert_same_in_any_job(job, records, rng, flags, small_cache):
-    """Compare one plain run with a shuffled job that is killed, and then finished in two unlike shards."""
+    """Compare an uninterrupted job with a shuffled one that is killed, then finished in two shards with other flags."""
     two_threads = {"OMP_NUM_THREADS": "2"}
 
     def stored_values():
-        return {key: without_history(row) for key, row in job.rows().items()}
+        return {key: without_run_dependent(row) for key, row in job.rows().items()}
 
     job.write(records)
     job.run(*flags, env=two_threads)
@@ -148,7 +158,7 @@ def assert_same_in_any_job(job, records, rng, flags, small_cache):
     job.write(rng.sample(records, len(records)))
     flags = [*flags, "--output", job.output]
     process = job.start(*flags, "--max-batch", 1, "--step-tokens", rng.randrange(5, 30))
-    wait_until(job.plain_rows)
+    wait_until(job.plain_rows)  # Wait for the first rows to reach the output folder.
     process.send_signal(signal.SIGKILL)
     process.communicate()
     assert len(job.plain_rows()) < len(expected)
@@ -184,5 +194,6 @@ def test_shards_workers_and_a_kill_change_no_bit_on_real_weights(smol, precision
         *(record | {"max_tokens": 24, "logprobs": 1} for record in records_of("prompts")[:77]),
     ]
     records += [record | {"questions": record["questions"][:25]} for record in records_of("docqa")[:1]]
-    assert sum(len(record["questions"]) if "questions" in record else 1 for record in records) == 500
+    num_requests = sum(len(record["questions"]) if "questions" in record else 1 for record in records)
+    assert num_requests == 500
     assert_same_in_any_job(JobFolder(tmp_path, smol), records, random.Random(0), ["--precision", precision], "150MB")

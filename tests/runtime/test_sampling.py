@@ -1,4 +1,8 @@
-"""The sampling filters against those of transformers, and the random draw against its distribution."""
+"""Tests temperature, top-k and top-p against transformers, and that random draws follow the right distribution.
+
+A "stream" is the state of one generation's random number generator. Its key is a hash of the seed, the request's id,
+the question's id and the sample's number.
+"""
 
 import random
 
@@ -49,7 +53,8 @@ def test_top_p_keeps_only_as_many_tied_tokens_as_it_needs():
 
 def test_draws_follow_the_distribution():
     num_draws = 8000
-    tokens = [3, 4, 255, 256, 699]  # On both sides of a block's edge, and in the padded last block.
+    # The sampler splits the vocabulary into blocks of 256. Cover both sides of a boundary, and the padded last block.
+    tokens = [3, 4, 255, 256, 699]
     probabilities = torch.tensor([0.4, 0.05, 0.25, 0.2, 0.1])
     logits = torch.full((700,), -1e4)
     logits[tokens] = probabilities.log()
@@ -60,7 +65,7 @@ def test_draws_follow_the_distribution():
     assert counts.sum() == num_draws
     expected_counts = num_draws * probabilities
     chi_squared = ((counts - expected_counts) ** 2 / expected_counts).sum()
-    assert chi_squared < 18.5  # 4 degrees of freedom, p = 0.001.
+    assert chi_squared < 18.5  # The critical value for 4 degrees of freedom at p = 0.001.
 
 
 def first_random_number(seed, request_id, question_id):
@@ -87,14 +92,16 @@ def test_another_seed_id_or_question_id_gives_another_stream():
 def test_a_key_gives_the_tokens_that_it_gave_in_release_0_2(key_parts, expected_tokens):
     vocab_size = 5000
     num_steps = len(expected_tokens)
+    # These logits are scattered over [0, 3) without depending on any random number generator.
     logits = (torch.arange(vocab_size) * 0.618 % 3).expand(num_steps, -1)
     filters = filters_of([Settings(temperature=0.9, top_p=0.9)] * num_steps)
     key = stream_key(*key_parts)
+    # Row i stands for step i of one generation, so its stream skips the random numbers that the earlier steps use.
     streams = np.stack([seeded(key, step * numbers_per_token(vocab_size)) for step in range(num_steps)])
     assert sample(logits, filters, streams, KERNELS).tolist() == expected_tokens
 
 
-def test_the_best_token_is_the_first_largest_and_nan_shows():
+def test_the_best_token_is_the_first_largest_and_nan_propagates():
     logits = torch.zeros(3, 600)
     logits[0, [300, 599]] = 2
     logits[1, 599] = 1

@@ -1,4 +1,4 @@
-"""Which JSON a schema lets a model write, and what is checked afterwards.
+"""Tests which JSON a `json_schema` constraint lets a model write, and the validation of the finished output.
 
 A schema is compiled into a grammar, which limits the model's next tokens. What a grammar cannot express is checked once
 the output is finished.
@@ -25,14 +25,14 @@ from tests.support.engines import renderer_of
 
 CASES = pathlib.Path(__file__).parents[1] / "fixtures" / "field-cases"
 DECIMAL_SCHEMA = json.loads((CASES / "decimal-schema.jsonl").read_text())["json_schema"]
-WITH_A = {"type": "object", "properties": {"a": {"type": "integer"}}}
-WITH_B = {"type": "object", "properties": {"b": {"type": "integer"}}}
-BASE = {"$ref": "#/$defs/base"}
+OBJECT_A = {"type": "object", "properties": {"a": {"type": "integer"}}}
+OBJECT_B = {"type": "object", "properties": {"b": {"type": "integer"}}}
+BASE_REF = {"$ref": "#/$defs/base"}
 
 
 @pytest.fixture(scope="module")
 def constraint_of(tiny_model):
-    """A function that compiles a schema for the tiny model's tokenizer."""
+    """Return a function that compiles a schema for the tiny model's tokenizer."""
     constraints = Constraints(renderer_of(tiny_model))
 
     def compile_schema(schema):
@@ -41,7 +41,7 @@ def constraint_of(tiny_model):
     return compile_schema
 
 
-def compact(value):
+def compact_json(value):
     return json.dumps(value, separators=(",", ":"))
 
 
@@ -52,44 +52,44 @@ def matches(constraint, text):
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
 
-def answer_to(constraint, text):
-    """Return the answer, or the error, that a finished output with this text gives."""
+def validated(constraint, text):
+    """Validate `text` as a finished output, and return the final answer's text or a RowError."""
     return constraint.answer(constraint.tokenizer.tokenize_str(text))
 
 
 @pytest.mark.parametrize(
     ("schema", "allowed", "forbidden"),
     [
-        (WITH_A, [{"a": 1}, {}], [{"a": 1, "x": 1}]),
+        (OBJECT_A, [{"a": 1}, {}], [{"a": 1, "x": 1}]),
         ({"type": "object"}, [{"x": 1}], []),
-        (WITH_A | {"additionalProperties": True}, [{"a": 1, "x": 1}], []),
-        (WITH_A | {"additionalProperties": WITH_B}, [{"x": {"b": 1}}], [{"x": {"y": 1}}]),
-        (WITH_A | {"required": ["r"]}, [{"a": 1, "r": 1}], [{"r": 1, "x": 1}]),
-        (WITH_A | {"minProperties": 2}, [{"a": 1, "x": 1}], []),
-        (WITH_A | {"patternProperties": {"^p": {}}}, [{"a": 1, "p1": 1}], [{"x": 1}]),
-        (WITH_A | {"dependentRequired": {"a": ["c"]}}, [{"a": 1, "c": 1}], [{"x": 1}]),
-        ({"type": "array", "items": WITH_A}, [[{"a": 1}]], [[{"x": 1}]]),
-        ({"anyOf": [WITH_A, WITH_B, {"type": "null"}]}, [{"a": 1}, {"b": 1}, None], [{"a": 1, "b": 1}]),
-        ({"allOf": [WITH_A, WITH_B]}, [{"a": 1, "b": 1}], [{"a": 1, "x": 1}, {"a": "text"}]),
-        ({"allOf": [WITH_A, {"additionalProperties": {"type": "integer"}}]}, [{"a": 1, "x": 1}], []),
-        ({"allOf": [WITH_A, {"patternProperties": {"^p": {}}}]}, [{"a": 1, "p": 1}], [{"x": 1}]),
-        (WITH_A | {"oneOf": [WITH_B, {"required": ["c"]}]}, [{"a": 1, "b": 1}, {"c": 1}], [{"b": 1, "c": 1}]),
+        (OBJECT_A | {"additionalProperties": True}, [{"a": 1, "x": 1}], []),
+        (OBJECT_A | {"additionalProperties": OBJECT_B}, [{"x": {"b": 1}}], [{"x": {"y": 1}}]),
+        (OBJECT_A | {"required": ["r"]}, [{"a": 1, "r": 1}], [{"r": 1, "x": 1}]),
+        (OBJECT_A | {"minProperties": 2}, [{"a": 1, "x": 1}], []),
+        (OBJECT_A | {"patternProperties": {"^p": {}}}, [{"a": 1, "p1": 1}], [{"x": 1}]),
+        (OBJECT_A | {"dependentRequired": {"a": ["c"]}}, [{"a": 1, "c": 1}], [{"x": 1}]),
+        ({"type": "array", "items": OBJECT_A}, [[{"a": 1}]], [[{"x": 1}]]),
+        ({"anyOf": [OBJECT_A, OBJECT_B, {"type": "null"}]}, [{"a": 1}, {"b": 1}, None], [{"a": 1, "b": 1}]),
+        ({"allOf": [OBJECT_A, OBJECT_B]}, [{"a": 1, "b": 1}], [{"a": 1, "x": 1}, {"a": "text"}]),
+        ({"allOf": [OBJECT_A, {"additionalProperties": {"type": "integer"}}]}, [{"a": 1, "x": 1}], []),
+        ({"allOf": [OBJECT_A, {"patternProperties": {"^p": {}}}]}, [{"a": 1, "p": 1}], [{"x": 1}]),
+        (OBJECT_A | {"oneOf": [OBJECT_B, {"required": ["c"]}]}, [{"a": 1, "b": 1}, {"c": 1}], [{"b": 1, "c": 1}]),
         (
-            {"allOf": [{"properties": {"n": WITH_A}}, {"properties": {"n": WITH_B}}]},
+            {"allOf": [{"properties": {"n": OBJECT_A}}, {"properties": {"n": OBJECT_B}}]},
             [{"n": {"a": 1, "b": 1}}],
             [{"n": {"x": 1}}],
         ),
         (
-            {"$defs": {"base": WITH_A}, "properties": {"alone": BASE, "extended": BASE | WITH_B}},
+            {"$defs": {"base": OBJECT_A}, "properties": {"alone": BASE_REF, "extended": BASE_REF | OBJECT_B}},
             [{"alone": {"a": 1}, "extended": {"a": 1, "b": 1}}],
             [{"alone": {"b": 1}}, {"extended": {"x": 1}}],
         ),
         (
-            {"$defs": {"base": WITH_A}, "allOf": [BASE, {"properties": {"child": {"$ref": "#"}}}]},
+            {"$defs": {"base": OBJECT_A}, "allOf": [BASE_REF, {"properties": {"child": {"$ref": "#"}}}]},
             [{"a": 1, "child": {"child": {"a": 1}}}],
             [{"child": {"x": 1}}],
         ),
-        ({"properties": {"not": WITH_A, "format": WITH_B}}, [{"not": {"a": 1}, "format": {"b": 1}}], [{"x": 1}]),
+        ({"properties": {"not": OBJECT_A, "format": OBJECT_B}}, [{"not": {"a": 1}, "format": {"b": 1}}], [{"x": 1}]),
     ],
 )
 def test_only_declared_properties_are_written_unless_the_schema_asks_for_more(
@@ -97,9 +97,9 @@ def test_only_declared_properties_are_written_unless_the_schema_asks_for_more(
 ):
     constraint = constraint_of(schema)
     for value in allowed:
-        assert matches(constraint, compact(value))
+        assert matches(constraint, compact_json(value))
     for value in forbidden:
-        assert not matches(constraint, compact(value))
+        assert not matches(constraint, compact_json(value))
 
 
 class Colour(enum.StrEnum):
@@ -133,24 +133,26 @@ class Level(enum.IntEnum):
         (ipaddress.IPv4Network, "10.0.0.0/8", "10.0.0.1/8"),
     ],
 )
-def test_pydantics_types_give_what_pydantic_reads(constraint_of, annotation, good, bad):
+def test_output_for_a_pydantic_type_is_accepted_by_pydantic(constraint_of, annotation, good, bad):
     model = pydantic.create_model("Answer", value=(annotation, ...))
     constraint = constraint_of(model.model_json_schema())
-    good_text = compact({"value": good})
+    good_text = compact_json({"value": good})
     assert matches(constraint, good_text)
-    assert answer_to(constraint, good_text) == good_text
+    assert validated(constraint, good_text) == good_text
     model.model_validate_json(good_text)
 
-    bad_text = compact({"value": bad})
-    if matches(constraint, bad_text):  # What the grammar lets through, the check afterwards must catch.
-        assert isinstance(answer_to(constraint, bad_text), RowError)
+    bad_text = compact_json({"value": bad})
+    if matches(constraint, bad_text):  # If the grammar allows a bad value, validation must reject it.
+        assert isinstance(validated(constraint, bad_text), RowError)
 
 
 def test_a_set_holds_each_item_once(constraint_of):
     unique = {"type": "array", "uniqueItems": True, "minItems": 2}
     constraint = constraint_of({"properties": {"tags": {"anyOf": [unique, {"type": "null"}]}}})
-    assert answer_to(constraint, '{"tags":["é",1.50,"é",true,1]}') == '{"tags":["é",1.50,true,1]}'
-    assert "breaks it" in answer_to(constraint, '{"tags":[1,1]}').problem
+    # Duplicates are removed. `true` and `1` count as different items, and 1.50 keeps its spelling.
+    assert validated(constraint, '{"tags":["é",1.50,"é",true,1]}') == '{"tags":["é",1.50,true,1]}'
+    # Removing the duplicate leaves fewer than minItems. The error says that the output "breaks" the schema.
+    assert "breaks it" in validated(constraint, '{"tags":[1,1]}').problem
 
 
 @pytest.mark.parametrize(
@@ -166,19 +168,20 @@ def test_a_set_holds_each_item_once(constraint_of):
 )
 def test_what_the_grammar_cannot_enforce_is_checked_afterwards(constraint_of, schema, good, bad):
     constraint = constraint_of(schema)
-    good_text = compact(good)
+    good_text = compact_json(good)
     assert matches(constraint, good_text)
-    assert answer_to(constraint, good_text) == good_text
+    assert validated(constraint, good_text) == good_text
 
-    bad_text = compact(bad)
+    bad_text = compact_json(bad)
     assert matches(constraint, bad_text)
-    assert "breaks it" in answer_to(constraint, bad_text).problem
+    assert "breaks it" in validated(constraint, bad_text).problem
 
 
 @pytest.mark.slow
 def test_a_small_model_fills_every_row_of_pydantics_default_schema(smol, tmp_path):
     table = tmp_path / "wide.csv"
     output = tmp_path / "output"
+    # The task's schema has two required fields and, as is Pydantic's default, does not forbid additional properties.
     inputs = ["--manifest", CASES / "open-schema.csv", "--task", CASES / "open-schema.yaml"]
     run_command(*inputs, "--model", smol, "--output", output)
     run_command("export", "--output", output, "--wide", "--to", table)

@@ -1,7 +1,12 @@
-"""Text scoring in a chat scores the end of the reply. Stored rows of the earlier rule stay where it was right.
+"""Tests that `scoring: text` in a chat includes the token that ends the reply, such as <|im_end|>.
 
-Text scoring rates each option by the log-probability of its text. Release 0.3 left out the token that ends the reply,
-which favoured an option that is the start of another.
+Text scoring rates each option by the log-probability of its text. Releases up to 0.3 left that token out, so an option
+always beat any longer option that started with it. Two flags keep the results that those releases stored valid:
+
+- `earlier_defaults` is set for an output folder that such a release created. Its requests are scored as before, unless
+  one option is a prefix of another.
+- `earlier_rules` is also set if only such releases wrote to the folder, and the command only reads it. Then all of its
+  requests are built as before.
 """
 
 import dataclasses
@@ -24,7 +29,7 @@ DISTINCT = OVERLAPPING | {"choices": ["good", "bad"]}
 
 @pytest.fixture(scope="module")
 def scores(tiny_model):
-    """Our scores for OVERLAPPING, in a chat and in raw text."""
+    """Return batchrun's scores for OVERLAPPING, in a chat and in raw text."""
     chat, raw = batchrun.Engine(tiny_model, precision="fp32").run([OVERLAPPING, OVERLAPPING | {"raw": True}])
     return {"chat": chat["scores"], "raw": raw["scores"]}
 
@@ -47,8 +52,9 @@ def test_a_raw_option_is_scored_without_an_end(scores, tiny_model):
 
 
 def scores_ending(record, **reading_options):
-    """Return whether the record's request scores the end of the reply."""
-    reading = dataclasses.replace(Job(()).reading, **reading_options)
+    """Parse the record with these options for reading manifests, and return whether it scores the end of the reply."""
+    default_reading = Job(()).reading  # A job with no manifests and no flags has the default options.
+    reading = dataclasses.replace(default_reading, **reading_options)
     parser = RecordParser(reading, print, needs_ids=False)
     source = Source("requests", "item", Path())
     line = position = 1
@@ -56,11 +62,11 @@ def scores_ending(record, **reading_options):
     return request.query.scores_ending
 
 
-def test_a_new_output_scores_the_ending():
+def test_a_new_output_folder_scores_the_ending():
     assert scores_ending(DISTINCT)
 
 
-def test_an_earlier_output_keeps_its_rule_unless_an_option_starts_another():
+def test_an_old_output_folder_scores_the_ending_only_if_an_option_is_a_prefix_of_another():
     assert not scores_ending(DISTINCT, earlier_defaults=True)
     assert scores_ending(OVERLAPPING, earlier_defaults=True)
 

@@ -1,4 +1,4 @@
-"""Text scoring, rotations and question types, against transformers on each whole prompt.
+"""Tests text scoring, rotations and question types, against transformers running each whole prompt alone.
 
 Text scoring rates each option by the log-probability of its text. Rotations ask a question again with its options in
 other orders, and average the probabilities.
@@ -21,7 +21,7 @@ from tests.support.models import prose, save_model, tokenizer_of
 
 DOCUMENT_WORDS = 60
 DOCUMENT = prose(1, DOCUMENT_WORDS)
-# Options of one to five words. The later ones end in one or two full stops.
+# Each option has one to five random words. Options 10 to 19 get one extra full stop, and options 20 to 29 get two.
 OPTIONS = [prose(seed, 1 + seed % 5) + "." * (seed // 10) for seed in range(30)]
 
 
@@ -46,8 +46,9 @@ def continuation_logprob(reference, context_ids, whole_ids):
     ],
 )
 def test_text_scores_are_the_log_probabilities_of_the_options_own_tokens(family, engine_options, tmp_path):
-    shape = {"head_dim": 16} if family == "gemma2" else {}
-    reference = Reference(save_model(tmp_path, family, "pieces", **shape))
+    config_options = {"head_dim": 16} if family == "gemma2" else {}
+    # The "pieces" tokenizer is like Llama 2's: it adds a BOS token, and marks spaces.
+    reference = Reference(save_model(tmp_path, family, tokenizer="pieces", **config_options))
     encode = tokenizer_of("pieces").encode
     choices = OPTIONS[:4] if family == "mamba" else OPTIONS
     document = "the rent" if family == "mamba" else DOCUMENT
@@ -76,7 +77,8 @@ def test_text_scores_equal_those_of_lm_evaluation_harness(smol):
         assert np.argmax(row["normalized_scores"]) == item["normalized_pick"]
 
 
-def test_a_chat_option_is_the_start_of_the_reply_and_its_control_text_is_plain(tiny_model):
+def test_a_chat_option_is_scored_as_plain_text_at_the_start_of_the_reply(tiny_model):
+    # The <|im_end|> in the second option must be tokenised as ordinary text, and not as the control token.
     query = Query(Settings(scoring="text"), question="the", choices=["yes", "no<|im_end|>"])
     (answer,) = answer_all(engine_of(tiny_model), [query])
 
@@ -91,7 +93,7 @@ def test_a_chat_option_is_the_start_of_the_reply_and_its_control_text_is_plain(t
 
 
 @pytest.mark.parametrize(("rotations", "first_options"), [(5, [0, 1, 2, 3, 4]), (2, [0, 2])])
-def test_rotations_average_over_orders_in_the_requests_own_order(tiny_model, rotations, first_options):
+def test_rotations_are_averaged_and_reported_in_the_original_option_order(tiny_model, rotations, first_options):
     engine = engine_of(tiny_model)
     reference = Reference(tiny_model)
     choices = OPTIONS[:5]
@@ -110,6 +112,7 @@ def test_rotations_average_over_orders_in_the_requests_own_order(tiny_model, rot
     np.testing.assert_allclose(answer.rotation_probabilities, by_rotation, atol=1e-4)
     assert answer.probabilities == pytest.approx(mean_probabilities, abs=1e-4)
     assert answer.choice == choices[winner]
+    # The agreement is the fraction of rotations whose top option is the overall winner.
     assert answer.agreement == np.mean(np.argmax(by_rotation, 1) == winner)
     assert answer.reused_tokens > (rotations - 1) * DOCUMENT_WORDS
 
@@ -119,10 +122,10 @@ LABELS = ["rent", "river", "light", "party"]
 
 @pytest.fixture(scope="module", params=[1, 2], ids="{}-rotations".format)
 def typed_rows(request, tiny_model):
-    """The rows of a question of each type, and of a yes-or-no question about each label."""
+    """Return the result rows for a question of each `type`, and for a separate yes-or-no question about each label."""
     typed_questions = [
         {"question": "the", "choices": LABELS, "type": "multi_label"},
-        {"question": "the", "choices": [1, 2, 10], "Type": "ordered"},
+        {"question": "the", "choices": [1, 2, 10], "Type": "ordered"},  # Field names are case-insensitive.
         {"question": "the", "choices": LABELS, "type": "ordered"},
         {"question": "the", "choices": LABELS, "type": "science"},
     ]
@@ -152,6 +155,7 @@ def test_the_expected_value_of_ordered_numbers_weighs_the_numbers(typed_rows):
 
 
 def test_the_expected_value_of_ordered_words_weighs_their_positions(typed_rows):
+    # The question of unknown type is an ordinary question with the same options, so it has the same probabilities.
     expected = np.dot(typed_rows.unknown_type["probabilities"], [0, 1, 2, 3])
     assert typed_rows.ordered_words["expected_value"] == pytest.approx(expected, abs=1e-4)
 
@@ -170,7 +174,7 @@ def test_question_first_shares_the_question(tiny_model):
     queries = [Query(settings, document=prose(seed, 4), question=question, choices=["yes", "no"]) for seed in range(9)]
 
     first_prompt = render(engine.renderer, queries[0])[0]
-    assert first_prompt.text.index(question) < 40
-    # One of the requests has to compute the question.
+    assert first_prompt.text.index(question) < 40  # The question comes right at the start of the prompt.
+    # One request has to compute the question. All the others reuse its 40 words and the text around them.
     _, *reused_by_the_others = sorted(answer.reused_tokens for answer in answer_all(engine, queries))
     assert min(reused_by_the_others) > 45

@@ -1,4 +1,14 @@
-"""Decisions by name, with few-shot examples, after reasoning and by a linear probe, compared with transformers."""
+"""Tests the alternative ways of answering a multiple-choice query (a "decision"), against transformers.
+
+By default, the options get letters, and the answer is read from those letters' logits. The alternatives are:
+
+- `scoring="name"` has the model answer with an option's name.
+- `examples` puts few-shot examples in the prompt.
+- `reason=n` lets the model write up to n tokens of reasoning first.
+- `head` applies a linear probe to the hidden state after `depth` layers, in place of the model's LM head.
+
+`rotations` asks the question several times, with its options in different orders.
+"""
 
 import math
 
@@ -16,22 +26,26 @@ from tests.support.models import WORDS, prose, save_model, tokenizer_of
 
 NAMES = ["rent", "rent lease", "rent lease party", "rent river", "harbour", "über"]
 BY_NAME = {"scoring": "name", "layout": "question-first"}
-# Of the tiny models.
+# These describe the tiny test models.
 EOS = 2
 HIDDEN_SIZE = 64
 
 
 def decision(seed, choices=NAMES, examples=(), head=None, **settings):
-    """Return a decision about a short document, which the seed chooses."""
+    """Return a decision about a short random document, which is generated from `seed`."""
     document = prose(seed, 6)
     return Query(Settings(**settings), document=document, question="the", choices=choices, examples=examples, head=head)
 
 
+# Each `answer` has the index of the correct option.
 EXAMPLES = (Example(decision(51), answer=(1,)), Example(decision(54), answer=(4,)))
 
 
 def probability_of_writing(name_ids, all_names_ids, reference, context, end_tokens):
-    """Return the probability of writing one name and then ending, token by token, when only names may be written."""
+    """Return the probability of generating `name_ids` and then one of `end_tokens`, after the prompt `context`.
+
+    At each step, the probabilities are renormalised over the tokens that continue or end one of `all_names_ids`.
+    """
     probability = 1.0
     for length, token in enumerate([*name_ids, None]):  # None stands for the end of the reply.
         written = name_ids[:length]
@@ -64,7 +78,7 @@ def test_a_names_probability_is_that_of_writing_it_and_then_ending(family, tmp_p
     assert answer.choice == NAMES[np.argmax(expected)]
 
 
-def test_hundreds_of_names_are_listed_once_and_read_only_where_they_part(tmp_path):
+def test_hundreds_of_names_are_listed_once_and_scored_only_where_they_diverge(tmp_path):
     names = [f"{first} {second}" for first in WORDS[:15] for second in WORDS[15:35]]
     engine = engine_of(save_model(tmp_path, max_position_embeddings=4096))
 
@@ -73,10 +87,10 @@ def test_hundreds_of_names_are_listed_once_and_read_only_where_they_part(tmp_pat
     assert len(answers[0].probabilities) == 300
     assert math.fsum(answers[0].probabilities) == pytest.approx(1)
     computed_tokens = [answer.prompt_tokens - answer.reused_tokens for answer in answers]
-    assert min(computed_tokens) < 100  # The other one computed the list of names.
+    assert min(computed_tokens) < 100  # One query computed the list of names, and the other reused it.
 
 
-def test_few_shot_examples_are_turns_that_each_rotation_letters_anew(tiny_model):
+def test_few_shot_examples_are_chat_turns_whose_letters_follow_each_rotation(tiny_model):
     choices = ["rent", "river", "light"]
     example = Example(decision(1, choices), answer=(choices.index("light"),))
     query = decision(0, choices, examples=(example,), rotations=3)
@@ -107,25 +121,25 @@ def test_a_decision_is_read_after_the_reasoning_that_is_stored(tiny_model):
 
 
 def random_probe(depth):
-    """Return a linear probe for NAMES that reads the hidden state after this many layers."""
+    """Return a linear probe for NAMES that reads the hidden state after `depth` layers."""
     rng = np.random.default_rng(depth)
     weight = rng.normal(size=(len(NAMES), HIDDEN_SIZE)).astype(np.float32) / 8
     bias = rng.normal(size=len(NAMES)).astype(np.float32) / 8
-    return ProbeFile(weight, bias, np.zeros(0), depth, {}, "", sha256=f"head {depth}")
+    return ProbeFile(weight, bias, seen=np.zeros(0), depth=depth, model={}, prompt="", sha256=f"head {depth}")
 
 
 @torch.inference_mode()
 def last_normed_state(reference, token_ids, depth):
-    """Return the last token's hidden state after this many layers, through the model's final norm."""
+    """Return the last token's hidden state after `depth` layers, with the model's final norm applied."""
     all_states = reference.model(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
     states = all_states[depth]
-    if depth < len(all_states) - 1:  # transformers has normed only the last.
+    if depth < len(all_states) - 1:  # transformers applies the final norm only to the last layer's states.
         states = reference.model.model.norm(states)
     return states[0, -1].numpy()
 
 
 @pytest.mark.parametrize(("family", "depth"), [("llama", 2), ("llama", 4), ("qwen3_5_text", 1)])
-def test_a_probe_reads_its_layer_and_the_later_ones_run_only_for_others(family, depth, tmp_path):
+def test_a_probe_reads_its_layer_and_later_layers_run_only_for_other_queries(family, depth, tmp_path):
     reference = Reference(save_model(tmp_path, family, num_hidden_layers=4))
     probe = random_probe(depth)
     engine = engine_of(tmp_path, heads=(probe,), head_depths=(depth,))
@@ -151,7 +165,7 @@ def test_a_model_that_runs_through_transformers_refuses_a_probe(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
-def test_cached_readings_equal_those_of_whole_prompts(family, tmp_path):
+def test_answers_with_prefix_reuse_equal_those_without(family, tmp_path):
     probe = random_probe(1)
     strategies = [
         BY_NAME,
@@ -167,6 +181,7 @@ def test_cached_readings_equal_those_of_whole_prompts(family, tmp_path):
     folder = save_model(tmp_path, family)
 
     cached_answers = answer_all(engine_of(folder, heads=(probe,), head_depths=(1,), step_tokens=96), queries)
+    # With execution="full", every prompt is computed in full, and no prefix is reused.
     full_answers = answer_all(engine_of(folder, heads=(probe,), head_depths=(1,), execution="full"), queries)
 
     for cached, full in zip(cached_answers, full_answers, strict=True):

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks.measure import ROOT, add_data_option, checked_out, manifest_of, print_table, processor
+from benchmarks.measure import ROOT, add_data_option, build_revision, manifest_of, print_table, processor
 from benchmarks.random_models import SHAPES, save_random_model, shrunk
 
 
@@ -76,7 +76,7 @@ def main() -> None:
         prompts = manifest_of("prompts", options.data, scratch)
         trees = {}
         if options.against:
-            trees[options.against] = checked_out(options.against, scratch)
+            trees[options.against] = build_revision(options.against, scratch)
         trees["this"] = ROOT
 
         for title, scenario in SCENARIOS.items():

@@ -143,7 +143,7 @@ def _wait_and_measure_memory(process: psutil.Popen) -> int:
     return sum(peak_bytes_by_pid.values())
 
 
-def source_of(revision: str, scratch: Path) -> Path:
+def unpack_revision(revision: str, scratch: Path) -> Path:
     """Unpack a git revision of the source into `scratch`, and return its folder."""
     tree = scratch / "revision"
     tree.mkdir()
@@ -152,9 +152,9 @@ def source_of(revision: str, scratch: Path) -> Path:
     return tree
 
 
-def checked_out(revision: str, scratch: Path) -> Path:
+def build_revision(revision: str, scratch: Path) -> Path:
     """Unpack a git revision of the source into `scratch`, build its kernels, and return its folder."""
-    tree = source_of(revision, scratch)
+    tree = unpack_revision(revision, scratch)
     build = subprocess.run([sys.executable, "setup.py", "build_ext", "--inplace"], cwd=tree, capture_output=True)
     if build.returncode:
         raise SystemExit(f"{revision} does not build:\n{build.stderr.decode()}")

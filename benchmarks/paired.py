@@ -17,7 +17,7 @@ from benchmarks.measure import (
     SMALL_MODEL,
     WORKLOADS,
     add_data_option,
-    checked_out,
+    build_revision,
     named_manifest,
     print_table,
     processor,
@@ -38,7 +38,7 @@ class Agreement(NamedTuple):
     probabilities: int
 
     @property
-    def is_total(self) -> bool:
+    def is_identical(self) -> bool:
         """Return whether the two runs agree on everything in every row."""
         return self.rows == self.answers == self.request_hashes == self.probabilities
 
@@ -122,7 +122,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch_name:
         scratch = Path(scratch_name)
         manifests = {name: named_manifest(name, options.data, scratch) for name in options.workloads}
-        trees = [checked_out(options.revision, scratch), ROOT]
+        trees = [build_revision(options.revision, scratch), ROOT]
         for workload, manifest in manifests.items():
             job = ["--manifest", manifest, "--model", options.model, *batchrun_flags]
             before, after = measure_in_turns(trees, job, options.runs, scratch)
@@ -132,7 +132,7 @@ def main() -> int:
             table.append(_table_row(workload, before, after, agreement))
     print(f"{options.model}, {processor()}\n")
     print_table(table)
-    return 0 if all(agreement.is_total for agreement in agreements) else 1
+    return 0 if all(agreement.is_identical for agreement in agreements) else 1
 
 
 if __name__ == "__main__":

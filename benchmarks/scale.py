@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.measure import ROOT, Metrics, print_table, processor, run_batchrun, source_of
+from benchmarks.measure import ROOT, Metrics, print_table, processor, run_batchrun, unpack_revision
 from benchmarks.stand_in import save_empty_model
 
 STAND_IN = [sys.executable, "-m", "benchmarks.stand_in", "benchmarks.stand_in_worker"]
@@ -66,7 +66,7 @@ def measure(num_rows: int, revision: str | None, scratch: Path) -> dict[str, Col
     job = write_job_files(scratch, num_rows)
     ours: Column = {_BARE_LOOP_TITLE: f"{time_bare_loop(scratch / 'tickets.csv'):.1f} s"}
     theirs: Column = {}
-    their_tree = patch_stand_in(source_of(revision, scratch)) if revision else None
+    their_tree = patch_stand_in(unpack_revision(revision, scratch)) if revision else None
     their_commands = commands(job, scratch / "theirs.results")
     for title, command in commands(job, scratch / "ours.results").items():
         ours[title] = time_command(ROOT, command)

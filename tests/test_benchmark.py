@@ -97,13 +97,13 @@ def test_the_paired_comparison_sees_the_smallest_change(change, differing_field)
     # Each field after "rows" is the number of rows that agree in that respect.
     expected = {"rows": 2, "answers": 2, "request_hashes": 2, "probabilities": 2} | {differing_field: 1}
     assert agreement._asdict() == expected
-    assert not agreement.is_total
+    assert not agreement.is_identical
 
 
 def test_the_paired_comparison_counts_a_missing_row_as_a_difference():
     rows = {("first", None): DECISION}
-    assert paired.compare_rows(rows, rows).is_total
-    assert not paired.compare_rows(rows | {("second", None): DECISION}, rows).is_total
+    assert paired.compare_rows(rows, rows).is_identical
+    assert not paired.compare_rows(rows | {("second", None): DECISION}, rows).is_identical
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ def tokenizer_digest(checkpoint: Checkpoint) -> str:
     return content_hash([_vocabulary_digests(checkpoint), _tokenizer_settings(checkpoint)])
 
 
-def without_later_spare_files(checkpoint: Checkpoint, recorded_digest: str | None) -> Checkpoint:
+def ignoring_vocabulary_files_added_later(checkpoint: Checkpoint, recorded_digest: str | None) -> Checkpoint:
     """Return the checkpoint with some spare files marked as unhashed, if that makes it match the recorded digest.
 
     Spare files, such as vocab.json, are never read if there is a tokenizer.json, but they are still hashed. A job that

@@ -28,13 +28,13 @@ class FileCheckpoint(Checkpoint):
     options: FileOptions
     passes: int = 1  # The number of passes to run through the layers: 1 or 2.
     tokenizer_name: str = _TOKENIZER  # The name of the file in `folder` that serves as tokenizer.json.
-    no_tokenizer: str | None = None  # The reason why no tokenizer was found, or None if there is one.
+    missing_tokenizer_reason: str | None = None  # The reason why no tokenizer was found, or None if there is one.
     # The dict saved in the file, with each tensor replaced by its shape.
     content: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def path_of(self, file_name: str) -> Path | None:
         """Return the path of one of the tokenizer's files, or None. Other files in the folder are ignored."""
-        if self.no_tokenizer or file_name not in TOKENIZER_FILES:
+        if self.missing_tokenizer_reason or file_name not in TOKENIZER_FILES:
             return None
         return super().path_of(self.tokenizer_name if file_name == _TOKENIZER else file_name)
 
@@ -129,7 +129,7 @@ def _with_tokenizer(checkpoint: FileCheckpoint, revision: str | None) -> FileChe
         name = "."
         folders = [checkpoint.file.parent]
     else:
-        return replace(checkpoint, no_tokenizer="the checkpoint names no tokenizer")
+        return replace(checkpoint, missing_tokenizer_reason="the checkpoint names no tokenizer")
 
     for folder in folders:
         if (folder / _TOKENIZER).is_file():
@@ -140,7 +140,7 @@ def _with_tokenizer(checkpoint: FileCheckpoint, revision: str | None) -> FileChe
         snapshot = None
     if snapshot:
         return replace(checkpoint, folder=snapshot.folder, commit=snapshot.commit)
-    return replace(checkpoint, no_tokenizer=f"the checkpoint's tokenizer {name} is not on this machine")
+    return replace(checkpoint, missing_tokenizer_reason=f"the checkpoint's tokenizer {name} is not on this machine")
 
 
 def _with_chosen_tokenizer(checkpoint: FileCheckpoint, name: str, revision: str | None) -> FileCheckpoint:

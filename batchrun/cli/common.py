@@ -42,7 +42,7 @@ def other_output_folder(path: Path | None) -> "OutputFolder | None":
     return output_folder({"output": path}) if path else None
 
 
-def job_as_last_time(flags: dict[str, Any]) -> Job:
+def job_from_last_run(flags: dict[str, Any]) -> Job:
     """Return the job last run in the output folder, with `flags` applied on top, and marked as read-only.
 
     If there has been no run, build the job from the flags alone.
@@ -60,7 +60,7 @@ def input_flags(flags: dict[str, Any]) -> dict[str, Any]:
     return {"manifest": flags["manifest"], "task": flags["task"]}
 
 
-def pop_gold(flags: dict[str, Any], make_job: Callable[[dict[str, Any]], Job] = job_as_last_time) -> "Gold":
+def pop_gold(flags: dict[str, Any], make_job: Callable[[dict[str, Any]], Job] = job_from_last_run) -> "Gold":
     """Remove --gold, --gold-as and --gold-file from `flags`, and return the gold values that they describe.
 
     `make_job` builds the job from the remaining flags. It is called only to match a --gold-file to the job's rows.

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from batchrun.cli import options
-from batchrun.cli.common import job_as_last_time, other_output_folder, output_folder, pop_gold, print_result
+from batchrun.cli.common import job_from_last_run, other_output_folder, output_folder, pop_gold, print_result
 from batchrun.cli.help import Command
 from batchrun.core.errors import Refusal
 from batchrun.core.remote import is_remote
@@ -72,9 +72,9 @@ def export(
 def _job_for_order(flags: dict[str, Any], needs_manifest: bool, file_format: str | None) -> Job | None:
     """Return the job whose manifest (input file) sets the order of the rows, or None to keep their stored order."""
     if needs_manifest:
-        return job_as_last_time(flags)
+        return job_from_last_run(flags)
     if file_format == "openai":  # Use the input order if the manifest is still available, but do not require it.
-        job = job_as_last_time(flags)
+        job = job_from_last_run(flags)
         if all(path.exists() or is_remote(path) for path in job.manifest):
             return job
     return None

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from batchrun.cli import options
-from batchrun.cli.common import job_as_last_time, print_result
+from batchrun.cli.common import job_from_last_run, print_result
 from batchrun.cli.help import Command
 
 
@@ -21,7 +21,7 @@ def status(as_json: bool, shards: int | None, **flags: Any) -> int:
     """
     from batchrun.jobs.status import job_status, status_lines
 
-    job = job_as_last_time(flags)
+    job = job_from_last_run(flags)
     needs_model = bool(flags["model"] or flags["prompt_format"])
     progress = job_status(job, shards, with_model=needs_model)
     print_result(progress, status_lines(progress), as_json)

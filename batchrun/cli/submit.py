@@ -45,11 +45,12 @@ def submit(
 
     Options after `--` go to sbatch.
     """
-    from batchrun.jobs.records import Submission, split_in_use
+    from batchrun.jobs.records import Submission, latest_shard_count
     from batchrun.jobs.slurm.submit import submit as submit_to_slurm
 
     job = _job_to_submit(flags)
-    shards = shards or split_in_use(output_folder(flags))  # Default to the shard count of the last run or submission.
+    # Default to the shard count of the last run or submission.
+    shards = shards or latest_shard_count(output_folder(flags))
     if shards is None:
         raise Refusal("give --shards N: the number of array tasks to split the job into")
     submission = Submission(

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from batchrun.cli import options
-from batchrun.cli.common import job_as_last_time, print_result
+from batchrun.cli.common import job_from_last_run, print_result
 from batchrun.cli.help import Command
 
 
@@ -25,7 +25,7 @@ def train_heads(target: Path, kind: str, heads: int, epochs: int, tokens: int, a
 
     They learn from what the model generated in a job. The model itself stays frozen.
     """
-    job = job_as_last_time(flags)
+    job = job_from_last_run(flags)
     from batchrun.training import fitting
 
     summary = fitting.train_heads(job, target, kind, num_heads=heads, epochs=epochs, most_tokens=tokens)

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from batchrun.core.errors import ErrorCode, RowError, one_line
-from batchrun.core.schemas.closing import TooInvolved, closed
+from batchrun.core.schemas.closing import SchemaTooComplex, closed
 from batchrun.core.schemas.restating import enforceable
 from batchrun.core.schemas.walking import why_not_compiled
 
@@ -57,7 +57,7 @@ def _versions_of_schema(source: str) -> Iterator[str]:
     except (TypeError, RecursionError):  # It is malformed, and the compiler will say how.
         yield source
         return
-    with suppress(TooInvolved, RecursionError):
+    with suppress(SchemaTooComplex, RecursionError):
         yield json.dumps(closed(restated))
     yield source  # Try the original too, because a $ref may point inside a keyword that `enforceable` rewrote.
     yield json.dumps(restated)

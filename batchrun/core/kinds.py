@@ -72,7 +72,7 @@ def _decision(implementation: str, label_column: str = "label") -> RequestKind:
 
 KINDS: dict[str, RequestKind] = {
     "generation": RequestKind(
-        implementation="batchrun.runtime.kinds.generation:Writing",
+        implementation="batchrun.runtime.kinds.generation:TextGeneration",
         is_named=False,
         inputs=("prompt", "messages", "prompt_token_ids", "document", "document_path", "question"),
         settings=settings_for("generation"),

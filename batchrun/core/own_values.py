@@ -34,7 +34,7 @@ def holds_json(field: pa.Field) -> bool:
     return _JSON_KEY in (field.metadata or {})
 
 
-def as_cells(field: pa.Field) -> pa.Field:
+def mark_as_spreadsheet_column(field: pa.Field) -> pa.Field:
     """Mark a column as coming from a CSV file or a workbook.
 
     If the export becomes the input of another job, that job then parses the values as cells, just as the first did.
@@ -42,8 +42,8 @@ def as_cells(field: pa.Field) -> pa.Field:
     return field.with_metadata((field.metadata or {}) | {_CELLS_KEY: b"true"})
 
 
-def holds_cells(field: pa.Field) -> bool:
-    """Return whether the field was marked by `as_cells`."""
+def is_spreadsheet_column(field: pa.Field) -> bool:
+    """Return whether the field was marked by `mark_as_spreadsheet_column`."""
     return _CELLS_KEY in (field.metadata or {})
 
 
@@ -70,7 +70,7 @@ def typed_field(field: pa.Field) -> pa.Field:
     if data_type == pa.json_():
         return typed
     typed = typed.remove_metadata()
-    return as_cells(typed) if holds_cells(field) else typed
+    return mark_as_spreadsheet_column(typed) if is_spreadsheet_column(field) else typed
 
 
 def typed_column(field: pa.Field, column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:

@@ -67,7 +67,7 @@ def metadata_digests(metadata: Iterable[str]) -> Iterator[bytes]:
     return map(xxh3_64_digest, map(str.encode, metadata))
 
 
-def scale_of(choices: list[str]) -> list[float]:
+def option_values(choices: list[str]) -> list[float]:
     """Return the numeric value of each option of an ordered question, such as a rating scale.
 
     ["1", "5", "10"] gives [1, 5, 10]. Unless all options are finite numbers, their indices are used instead, so
@@ -252,7 +252,7 @@ class Answer(msgspec.Struct, gc=False):
     rotation_probabilities: list[list[float]] | None = None  # The probabilities for each order of the options.
     agreement: float | None = None  # The fraction of those orders that pick the final choice.
     labels: list[str] | None = None  # The chosen options of a multi-label question.
-    expected_value: float | None = None  # The probability-weighted mean of an ordered question's `scale_of`.
+    expected_value: float | None = None  # The probability-weighted mean of an ordered question's `option_values`.
     tokens: list[str] | None = None
     logprobs: list[float] | None = None
     top_logprobs: list[list[dict[str, Any]]] | None = None

@@ -21,7 +21,7 @@ _WriteFile = Callable[[Path, list[bytes | bytearray]], None]
 class SuccessMarker:
     """The marker of one output. It holds a JSON object of "facts" about the finished job, such as its row counts.
 
-    The methods that publish it take `parts_are_as_seen`, which lists the folder again and says whether it still holds
+    The methods that publish it take `parts_unchanged`, which lists the folder again and says whether it still holds
     exactly the parts that the caller found complete.
     """
 
@@ -42,13 +42,13 @@ class SuccessMarker:
         num_rows = facts.get("rows", facts.get("requests"))
         return num_rows if type(num_rows) is int else 0
 
-    def mark(self, facts: dict[str, Any], parts_are_as_seen: Callable[[], bool]) -> bool:
+    def mark(self, facts: dict[str, Any], parts_unchanged: Callable[[], bool]) -> bool:
         """Mark the job complete. Return False if another process has changed the parts."""
         if self.read() == facts:
-            return parts_are_as_seen()
+            return parts_unchanged()
         staged = self._staging / f"{unique_name()}.success"
         self._write(staged, [json_bytes(facts)])
-        return self._publish(staged, parts_are_as_seen)
+        return self._publish(staged, parts_unchanged)
 
     def clear(self) -> None:
         """Remove the marker, including any staged or held one."""
@@ -60,10 +60,10 @@ class SuccessMarker:
         _remove_all(self._staging.glob("*.success"))
         _try_rename(self._marker, self._held_marker)
 
-    def release(self, parts_are_as_seen: Callable[[], bool]) -> None:
+    def release(self, parts_unchanged: Callable[[], bool]) -> None:
         """Restore the marker that `hold` hid, if it still exists and the parts are as expected."""
         if self._held_marker.exists():
-            self._publish(self._held_marker, parts_are_as_seen)
+            self._publish(self._held_marker, parts_unchanged)
 
     def add_part(self, part: Path, content: bytearray, only_moves_rows: bool) -> None:
         """Write a part, making sure that the marker is removed (or hidden, if `only_moves_rows`) before it appears."""
@@ -77,14 +77,14 @@ class SuccessMarker:
             if _try_rename(staged, part):
                 return
 
-    def _publish(self, staged: Path, parts_are_as_seen: Callable[[], bool]) -> bool:
+    def _publish(self, staged: Path, parts_unchanged: Callable[[], bool]) -> bool:
         """Rename a staged marker into place. Return False, and discard it, if another process has interfered."""
         _remove_all(self._staging.glob("*.part"))
-        if not parts_are_as_seen() or not _try_rename(staged, self._marker):
+        if not parts_unchanged() or not _try_rename(staged, self._marker):
             _remove_all([staged])
             return False
         # Check again: a network file system may have served a cached listing, which our rename has now invalidated.
-        if not parts_are_as_seen():
+        if not parts_unchanged():
             _remove_all([self._marker])
             return False
         return True

@@ -51,7 +51,7 @@ class Dispatcher:
                 for finished in pool.answer(queue):
                     self._store_finished(finished)
                     progress.show(summary.num_done)
-                    self._recorder.attend_to_duties()  # Flush, update the heartbeat and check for a stop signal.
+                    self._recorder.flush_and_check_signals()  # Flush, update the heartbeat and check for a stop signal.
             except (Stopped, JobError):
                 self._store_finished(pool.leftovers())
                 raise
@@ -60,7 +60,7 @@ class Dispatcher:
     def _work_batches(self, is_chosen: np.ndarray) -> Iterator[WorkBatch]:
         """Yield the valid chosen requests in batches. Invalid requests are stored as error rows straight away."""
         for places, requests in self._index.request_batches(is_chosen):
-            self._recorder.attend_to_duties()
+            self._recorder.flush_and_check_signals()
             numbers = places.tolist()
             self._in_progress.update(zip(numbers, requests.rows(), strict=True))
             is_bad = self._index.entries["is_bad"][places]

@@ -36,7 +36,7 @@ def examine(job: Job, with_model: bool) -> dict[str, Any]:
     load_config = load_config_for(job, folder=None) if with_model else None
     workers = []
     for assignment in assignments:
-        findings = _try_devices(assignment, load_config, job.set_precision)
+        findings = _try_devices(assignment, load_config, job.fixed_precision)
         workers.append({"gpu": assignment.gpu, "threads": assignment.threads} | findings)
         problems += findings["problems"]
     distinct_problems = list(dict.fromkeys(problems))

@@ -58,7 +58,7 @@ def gaps_in(manifest: Manifest) -> Iterator[Gaps]:
             yield from read_gaps(path.parent)
 
 
-def lack_of_answers(job: Job, manifest: Manifest) -> str | None:
+def incomplete_reason(job: Job, manifest: Manifest) -> str | None:
     """Return a message saying why a second pass cannot be marked complete and how to fix that, or None if it can."""
     for gaps in gaps_in(manifest):
         if gaps.num_unanswered:

@@ -124,7 +124,7 @@ class Job(JobOptions):
         return self.file_options.tokenizer or self.model
 
     @property
-    def set_precision(self) -> str | None:
+    def fixed_precision(self) -> str | None:
         """The precision that the job requires, or None if it is to be chosen automatically."""
         if self.precision != "auto":
             return self.precision

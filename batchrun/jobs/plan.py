@@ -18,7 +18,7 @@ from batchrun.manifests.hashes import RELEASES_WITH_SPELT_DEFAULTS, known_hashes
 from batchrun.manifests.index import ManifestIndex
 
 # The name of the small JSON file (a "pin") in which an output folder keeps the model identity of its latest run.
-PIN = "meaning"
+MODEL_IDENTITY_PIN = "meaning"
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def plan_as_last_run(folder: OutputFolder, index: ManifestIndex, stored: StoredI
 def accepted_by_last_run(folder: OutputFolder, stored: StoredIndex, on_mismatch: str) -> np.ndarray:
     """Return, for each of `stored.fingerprints`, whether its rows count as done for the latest run's model."""
     identities = folder.identities()
-    model_identity = folder.pinned(PIN) or {}
+    model_identity = folder.pinned(MODEL_IDENTITY_PIN) or {}
     if not model_identity and stored.newest in identities:
         model_identity = identities[stored.newest].model
     return accepted_fingerprints(stored, identities, model_identity, on_mismatch)

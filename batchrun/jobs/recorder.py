@@ -42,7 +42,7 @@ class Recorder:
         self.writer = PartWriter(self._folder, heartbeat.run_name)
         self.gate = FaultGate(plan, self._shard.stored)
 
-    def attend_to_duties(self) -> None:
+    def flush_and_check_signals(self) -> None:
         """Flush rows and update the heartbeat if they are due, and raise if a stop signal came. Call it in loops."""
         self.writer.flush_if_due()
         self._heartbeat.beat_if_due()
@@ -71,7 +71,7 @@ class Recorder:
             to_answer[places] = False
             self.gate.count_copies(len(table))
             self._summary.count_copies(table)
-            self.attend_to_duties()
+            self.flush_and_check_signals()
 
     def update_metadata(self, is_chosen: np.ndarray) -> None:
         """Store the chosen requests' rows again, with the same answers and the manifest's current metadata."""
@@ -82,7 +82,7 @@ class Recorder:
             for table in with_new_metadata(self._folder, stored, entries, list(request_by_place.values())):
                 self.writer.add_table(table)
                 self._summary.metadata_updates += len(table)
-                self.attend_to_duties()
+                self.flush_and_check_signals()
 
     def _next_versions(self, places: np.ndarray) -> np.ndarray:
         """Return the `row_version` for a new row at each place: the stored version plus 1, or 1 if none is stored."""

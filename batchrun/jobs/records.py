@@ -92,7 +92,7 @@ def path_of(folder: OutputFolder, name: str, record: RunRecord | Submission) -> 
 
 def save(folder: OutputFolder, name: str, record: RunRecord | Submission) -> None:
     """Store a record, and a copy of its job's task if the output does not have that yet."""
-    if record.job.task_content and not has_task_of(folder, record.job):
+    if record.job.task_content and not task_copy_matches(folder, record.job):
         folder.write_json(_task_copy_path(folder), record.job.task_content.to_dict())
     # `write_json` uses the standard library's encoder, which unlike msgspec's accepts a path that is not valid UTF-8.
     folder.write_json(path_of(folder, name, record), msgspec.to_builtins(record, enc_hook=str))
@@ -172,7 +172,7 @@ def last_task(folder: OutputFolder, given: Path | None = None) -> Task | None:
         return None if content is None else Task.from_dict(content)
 
 
-def asks_alike(first: Job, second: Job) -> bool:
+def have_same_settings(first: Job, second: Job) -> bool:
     """Return whether two jobs have the same settings, apart from their shards."""
     return _comparable(first) == _comparable(second)
 
@@ -183,7 +183,7 @@ def _comparable(job: Job) -> Any:
     return json.loads(json.dumps(settings))
 
 
-def has_task_of(folder: OutputFolder, job: Job) -> bool:
+def task_copy_matches(folder: OutputFolder, job: Job) -> bool:
     """Return whether the output's copy of the task is the job's task. It is True for a job without one."""
     if job.task is None or job.task_content is None:
         return True
@@ -194,7 +194,7 @@ def _task_copy_path(folder: OutputFolder) -> Path:
     return folder.state.absolute() / "task.json"
 
 
-def split_in_use(folder: OutputFolder) -> int | None:
+def latest_shard_count(folder: OutputFolder) -> int | None:
     """Return the number of shards of the latest run or submission, or None if no record gives one."""
     record = latest(folder)
     if isinstance(record, Submission):

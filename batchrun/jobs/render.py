@@ -11,7 +11,7 @@ from batchrun.core.requests import Request
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
-from batchrun.jobs.plan import PIN
+from batchrun.jobs.plan import MODEL_IDENTITY_PIN
 from batchrun.jobs.resume.model_identity import load_config_for
 from batchrun.manifests.scanning import scan_unique
 from batchrun.runtime.engines import spec_of
@@ -29,7 +29,7 @@ def renderer_for(job: Job) -> Renderer:
         folder = OutputFolder(job.output_path)
     except Refusal:  # Prompts can be rendered without a usable output folder.
         folder = None
-    pinned = folder.pinned(PIN) if folder else None
+    pinned = folder.pinned(MODEL_IDENTITY_PIN) if folder else None
     date = pinned.get("date") if pinned else None
     load_config = replace(load_config_for(job, folder, with_weights=False), date=date)
     model_config = read_config(load_config.checkpoint, spec_of(job.engine).runs_own_networks)

@@ -234,8 +234,8 @@ class _Run:
         Other commands, such as `export`, take the job's settings from the latest record.
         """
         latest = records.latest(self.folder)
-        has_same_settings = latest is not None and records.asks_alike(latest.job, self.heartbeat.record.job)
-        if not (has_same_settings and records.has_task_of(self.folder, self.job)):
+        has_same_settings = latest is not None and records.have_same_settings(latest.job, self.heartbeat.record.job)
+        if not (has_same_settings and records.task_copy_matches(self.folder, self.job)):
             with contextlib.suppress(JobError):  # The output may be read-only.
                 self.heartbeat.save(ended=True)
 
@@ -284,4 +284,4 @@ class _Run:
                 outcomes = OutcomeBatch.of_outcomes(list(error_by_row.values()))
                 self.recorder.store(places[rows].tolist(), requests.take(rows), outcomes, self.identity)
                 to_answer[places[rows]] = False
-            self.recorder.attend_to_duties()
+            self.recorder.flush_and_check_signals()

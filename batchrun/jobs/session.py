@@ -45,7 +45,7 @@ class Session:
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         devices = _devices_of_first_worker(job)
         load_config = load_config or load_config_for(job, folder=None)
-        facts = initial_model_identity(load_config, job.set_precision)
+        facts = initial_model_identity(load_config, job.fixed_precision)
         precision = facts["precision"] or native_precision(devices)
         facts["precision"] = precision
         load_config = replace(load_config, precision=precision, date=facts.get("date"), keeps_documents=keeps_documents)

@@ -97,18 +97,18 @@ def document_files(job: Job) -> Iterator[Path]:
             return
         document_of = _document_path_reader(task)
         reading = Reading(encoding=job.encoding, header=job.columns, table=job.table, any_columns=True)
-        names_files = task is not None  # Any task that gets here has `document_path`, so read all its records.
+        refers_to_files = task is not None  # Any task that gets here has `document_path`, so read all its records.
         manifest = Manifest(job.manifest, reading, lambda warning: None)
         for source, _, position, record in manifest.records():
             name = None if isinstance(record, RowError) else document_of(record)
             if isinstance(name, str):
-                names_files = True
+                refers_to_files = True
                 # The path is relative to the manifest's folder. A task falls back on the task file's folder.
                 if task and not os.path.exists(source.folder / name):
                     yield Path(task.folder, name)
                 else:
                     yield source.folder / name
-            elif position >= _RECORDS_TRIED and not names_files:
+            elif position >= _RECORDS_TRIED and not refers_to_files:
                 return
 
 

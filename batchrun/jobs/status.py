@@ -13,7 +13,7 @@ from batchrun.io.folder import DamagedPart, OutputFolder
 from batchrun.io.stored import StoredIndex, load_index
 from batchrun.jobs import console, records
 from batchrun.jobs.command_line import arguments_for, shell_word
-from batchrun.jobs.gaps import lack_of_answers
+from batchrun.jobs.gaps import incomplete_reason
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import Plan, make_plan, plan_as_last_run
 from batchrun.jobs.resume.indexing import Indexer
@@ -47,12 +47,12 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
     num_to_answer = int(plan.needs_answer.sum())
     del plan  # Free its per-request arrays, since `_effect_of_upgrade` may build a second plan.
     # A job that reads another job's results gets a caveat if those results have gaps.
-    caveat = lack_of_answers(job, indexer.manifest)
+    caveat = incomplete_reason(job, indexer.manifest)
     if job.output_age.is_earlier_format:
         caveat = _effect_of_upgrade(job, folder, stored, num_to_answer) or caveat
     del stored  # Free memory before `shard_indices` allocates another per-request array.
 
-    num_shards = num_shards or records.split_in_use(folder) or 1
+    num_shards = num_shards or records.latest_shard_count(folder) or 1
     shard_indices = manifest_index.shard_indices(num_shards)
     counts_by_shard = {
         name: np.bincount(shard_indices[mask], minlength=num_shards).tolist() for name, mask in masks.items()

@@ -10,7 +10,7 @@ from batchrun.core.errors import RowError
 from batchrun.core.kinds import KINDS
 from batchrun.core.requests import Query
 
-MOST_QUESTIONS = 2000  # The maximum number of distinct question ids that a catalogue lists.
+MAX_QUESTIONS = 2000  # The maximum number of distinct question ids that a catalogue lists.
 
 
 class Form(NamedTuple):
@@ -26,7 +26,7 @@ class Form(NamedTuple):
 class Catalogue:
     """Numbers the questions in order of first appearance, and records their forms.
 
-    Once the catalogue is full, every further question gets the number MOST_QUESTIONS and is not listed.
+    Once the catalogue is full, every further question gets the number MAX_QUESTIONS and is not listed.
     """
 
     def __init__(self, stored: Any = (), is_whole: bool = True) -> None:
@@ -47,9 +47,9 @@ class Catalogue:
     def note(self, question_id: str | None, query: Query | RowError) -> int:
         """Record the query's form under this question id, and return the question's number. An error has no form."""
         if question_id not in self.numbers:
-            if len(self.numbers) == MOST_QUESTIONS:
+            if len(self.numbers) == MAX_QUESTIONS:
                 self.is_whole = False
-                return MOST_QUESTIONS
+                return MAX_QUESTIONS
             self.numbers[question_id] = len(self._forms)
             self._forms.append({})
         number = self.numbers[question_id]

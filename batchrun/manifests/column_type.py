@@ -102,10 +102,10 @@ class ColumnType:
         return pa.struct(arrow_types)
 
     @property
-    def is_from_json(self) -> bool:
+    def survives_json_round_trip(self) -> bool:
         """Whether the values keep their types in a round trip through JSON. A date, for example, does not."""
         if self._other_types:
             return False
-        if self._item_type is not None and not self._item_type.is_from_json:
+        if self._item_type is not None and not self._item_type.survives_json_round_trip:
             return False
-        return all(member.is_from_json for member in self._member_types.values())
+        return all(member.survives_json_round_trip for member in self._member_types.values())

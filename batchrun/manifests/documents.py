@@ -141,7 +141,7 @@ def images_of(messages: list[Fields], folder: Path) -> tuple[Image, ...]:
     return tuple(images)
 
 
-def names_files(fields: Fields) -> bool:
+def refers_to_files(fields: Fields) -> bool:
     """Return whether the record's document may come from other files, which can change while the manifest does not."""
     if "document_path" in fields:
         return True

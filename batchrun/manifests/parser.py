@@ -23,7 +23,7 @@ from batchrun.core.requests import Query, Request, canonical_json, content_hash
 from batchrun.manifests import shapes
 from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Columns, Required
-from batchrun.manifests.documents import Document, DocumentLoader, names_files
+from batchrun.manifests.documents import Document, DocumentLoader, refers_to_files
 from batchrun.manifests.extras import adoption
 from batchrun.manifests.extras.record import RecordInProgress
 from batchrun.manifests.extras.slots import slots_in
@@ -36,7 +36,7 @@ from batchrun.manifests.question_lists import (
     use_extras,
     with_question_type,
 )
-from batchrun.manifests.record import Asked, Fields, Source, Split, folded
+from batchrun.manifests.record import Fields, ParsedQuestion, Source, Split, folded
 from batchrun.manifests.request_builder import NO_DOCUMENT, HashedDocument, RequestBuilder, encoded_if_large
 from batchrun.manifests.shapes.context import JobContext
 from batchrun.manifests.task_protocol import RunnableTask, TaskSource
@@ -87,7 +87,7 @@ class _SharedParts(msgspec.Struct, gc=False):
 class _LastQuery(NamedTuple):
     """A cached query for one of a task's questions, which later rows can reuse with their own document text."""
 
-    asked: Asked
+    asked: ParsedQuestion
     query: Query
 
 
@@ -158,11 +158,11 @@ class RecordParser:
             common = _SharedParts(request_id, origin, fields, metadata, error, document)
             requests = self._requests_of_own_questions(common)
         else:
-            asked = Asked(None, with_question_type(fields, metadata), {}, metadata, error)
+            asked = ParsedQuestion(None, with_question_type(fields, metadata), {}, metadata, error)
             requests = [builder.build(request_id, origin, asked, document)]
 
         group = self._group_of(record) if self.shard_by else None
-        reads_file = builder.has_images or (has_document and names_files(fields))
+        reads_file = builder.has_images or (has_document and refers_to_files(fields))
         return Parsed(requests, group, reads_file, has_id)
 
     def shown_columns(self) -> list[str] | None:
@@ -223,7 +223,7 @@ class RecordParser:
         shared_metadata = encoded_if_large(record.metadata) if len(items) > 1 else ""
         requests = []
         for position, item in enumerate(items, 1):
-            if isinstance(item, Asked):  # `shapes.claim` has already converted this question.
+            if isinstance(item, ParsedQuestion):  # `shapes.claim` has already converted this question.
                 asked = item
                 origin = record.origin if asked.id is None else f"{record.origin}, question '{asked.id}'"
             else:
@@ -231,7 +231,7 @@ class RecordParser:
                 asked = self._question_sorter.sort(item, position, origin, record.fields, record.metadata)
             metadata = asked.metadata if shared_metadata else record.metadata | asked.metadata
             fields = record.fields | asked.fields
-            merged = Asked(asked.id, fields, asked.settings, metadata, record.error or asked.error)
+            merged = ParsedQuestion(asked.id, fields, asked.settings, metadata, record.error or asked.error)
             request = self._builder.build(record.id, origin, merged, record.document)
             request.shared_metadata = shared_metadata
             requests.append(request)
@@ -270,7 +270,7 @@ class RecordParser:
             requests.append(request)
         return requests
 
-    def _request_of_task(self, record: _SharedParts, origin: str, asked: Asked, metadata: Fields) -> Request:
+    def _request_of_task(self, record: _SharedParts, origin: str, asked: ParsedQuestion, metadata: Fields) -> Request:
         """Return the request for one question of the task.
 
         A question is the same for every row, unless it uses a template. So if only the document's text has changed,
@@ -291,20 +291,20 @@ class RecordParser:
         else:  # The task gives a complete prompt or chat, to which the document is not added.
             fields = asked.fields
             document = NO_DOCUMENT
-        merged = Asked(asked.id, fields, asked.settings, metadata, record.error or asked.error)
+        merged = ParsedQuestion(asked.id, fields, asked.settings, metadata, record.error or asked.error)
         request = self._builder.build(record.id, origin, merged, document)
         if is_plain_text and _is_query_reusable(asked) and isinstance(request.query, Query):
             self._last_queries[asked.id] = _LastQuery(asked, request.query)
         return request
 
 
-def _is_same_question(asked: Asked, earlier: Asked) -> bool:
+def _is_same_question(asked: ParsedQuestion, earlier: ParsedQuestion) -> bool:
     if asked.error:
         return False
     return asked is earlier or (asked.settings is earlier.settings and asked.fields == earlier.fields)
 
 
-def _is_query_reusable(asked: Asked) -> bool:
+def _is_query_reusable(asked: ParsedQuestion) -> bool:
     """Return whether this question's query can be reused for another row by replacing only the document's text.
 
     Reuse skips `RequestBuilder.build`, so it is wrong where that adds to a row's metadata. It may do so for choices

@@ -12,7 +12,7 @@ from batchrun.manifests.extras.record import RecordInProgress
 from batchrun.manifests.extras.settings import refuse_task_keys
 from batchrun.manifests.fields import FieldSorter
 from batchrun.manifests.queries import QUESTION_TYPES
-from batchrun.manifests.record import Asked, Fields, folded
+from batchrun.manifests.record import Fields, ParsedQuestion, folded
 
 _MAX_QUESTIONS = 100_000  # This is the limit for one record.
 _NOT_IN_A_QUESTION = ("document", "document_path", "questions")
@@ -32,7 +32,9 @@ class QuestionSorter:
         self._is_from_questions_flag = is_of_job
         self._field_sorter = FieldSorter()
 
-    def sort(self, item: Any, position: int, origin: str, record_fields: Fields, record_metadata: Fields) -> Asked:
+    def sort(
+        self, item: Any, position: int, origin: str, record_fields: Fields, record_metadata: Fields
+    ) -> ParsedQuestion:
         """Parse one item of a question list, which is a string or an object. `position` counts the items from 1."""
         item_as_object = item if type(item) is dict else {"question": item}
         fields, metadata, error = self._field_sorter.split(item_as_object)
@@ -51,7 +53,7 @@ class QuestionSorter:
             if "{" in question.text and not self._is_from_questions_flag:
                 adoption.refuse_slots_of_record(question.text, record_metadata, origin)
         fields = with_question_type(fields, record_metadata | metadata)
-        return Asked(question_id, fields, settings={}, metadata=metadata, error=error)
+        return ParsedQuestion(question_id, fields, settings={}, metadata=metadata, error=error)
 
 
 def use_extras(

@@ -86,7 +86,7 @@ class Source(NamedTuple):
     notation: Notation = Notation.PLAIN
 
 
-class Asked(NamedTuple):
+class ParsedQuestion(NamedTuple):
     """One question about a record, with its keys divided into request fields, checked settings and metadata."""
 
     id: str | None

@@ -19,7 +19,7 @@ from batchrun.manifests.earlier import refuse_as_earlier, with_earlier_defaults,
 from batchrun.manifests.hashes import as_hashed
 from batchrun.manifests.options import spread_options
 from batchrun.manifests.queries import build_query
-from batchrun.manifests.record import Asked, Fields
+from batchrun.manifests.record import Fields, ParsedQuestion
 
 METADATA_ENCODER = msgspec.json.Encoder(enc_hook=str)
 ENCODING_ERRORS = (TypeError, ValueError, OverflowError, RecursionError)
@@ -59,7 +59,7 @@ class RequestBuilder:
         self.folder = Path()  # The record's image paths are relative to this folder.
         self.has_images = False  # `build` sets this when it finds an image in one of the record's chats.
 
-    def build(self, request_id: str, origin: str, asked: Asked, document: HashedDocument) -> Request:
+    def build(self, request_id: str, origin: str, asked: ParsedQuestion, document: HashedDocument) -> Request:
         """Return the request for a question about this document. If it is faulty, the request carries the error."""
         fields = asked.fields
         metadata = asked.metadata
@@ -124,7 +124,7 @@ class RequestBuilder:
             raise RowError(ErrorCode.UNSUPPORTED, "messages", "--window cannot slide over images; leave it out")
         return msgspec.structs.replace(query, images=images_of(messages, self.folder))
 
-    def _refuse_trailing_assistant_message(self, query: Query, asked: Asked, origin: str) -> None:
+    def _refuse_trailing_assistant_message(self, query: Query, asked: ParsedQuestion, origin: str) -> None:
         """Refuse a chat that ends with the assistant, unless a setting says what to do with that message."""
         ends_with_assistant = query.messages and query.messages[-1]["role"] == "assistant"
         if not (ends_with_assistant and query.generates):

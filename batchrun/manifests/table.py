@@ -66,12 +66,12 @@ class OwnColumns:
     def _text_schema(self) -> pa.Schema:
         """Return a column of text for each name in any of the files, in the order in which they first appear."""
         names = dict.fromkeys(name for file in self._text_files for name in file.own_columns())
-        return pa.schema([own_values.as_cells(pa.field(name, pa.string())) for name in names])
+        return pa.schema([own_values.mark_as_spreadsheet_column(pa.field(name, pa.string())) for name in names])
 
     def _text_tables(self) -> Iterator[pa.Table]:
         for file in self._text_files:
             column_indices = file.own_columns()
-            for rows in _chunked(file.given_rows()):
+            for rows in _chunked(file.raw_record_cells()):
                 cells_by_column = list(zip_longest(*rows))  # Rows may be shorter than the header.
                 present = {
                     name: _text_column(cells_by_column[index])
@@ -182,7 +182,7 @@ def _own_records(reader: Reader) -> Iterator[Fields]:
     """Yield each record without the fields that the reader adds itself. Yield {} for an unreadable record."""
     if isinstance(reader, Grid):
         column_indices = reader.own_columns()
-        for cells in reader.given_rows():
+        for cells in reader.raw_record_cells():
             yield {name: _cell_at(cells, index) for name, index in column_indices.items()}
         return
     for _, record in reader.read_all():
@@ -213,17 +213,17 @@ def _inferred_field(name: str, column_type: ColumnType, is_sometimes_absent: boo
     """
     exact_type = column_type.arrow_type()
     # In JSON a key that is absent differs from one that is null, and a typed column could not tell them apart.
-    # `is_from_json` means that the values survive a round trip through JSON, which dates, for example, do not.
-    must_mark_absence = is_sometimes_absent and column_type.is_from_json and not are_cells
+    # Values such as dates cannot be stored as JSON, so their column stays typed.
+    must_mark_absence = is_sometimes_absent and column_type.survives_json_round_trip and not are_cells
     if exact_type is not None and not must_mark_absence:
         field = pa.field(name, exact_type)
     else:
         # The JSON field also records the closest plain type, which is used when it is written to Parquet or Arrow.
         nearest_type = column_type.arrow_type(widens_integers=True)
-        if nearest_type is None or not column_type.is_from_json:
+        if nearest_type is None or not column_type.survives_json_round_trip:
             nearest_type = pa.string() if are_cells else pa.json_()
         field = own_values.json_field(name, nearest_type)
-    return own_values.as_cells(field) if are_cells else field
+    return own_values.mark_as_spreadsheet_column(field) if are_cells else field
 
 
 def _inferred_column(field: pa.Field, records: list[Fields]) -> pa.Array:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Required
-from batchrun.manifests.record import Asked, Fields, Notation, Source, Split, SplitColumns
+from batchrun.manifests.record import Fields, Notation, ParsedQuestion, Source, Split, SplitColumns
 from batchrun.manifests.record_batch import Columns
 
 
@@ -18,10 +18,10 @@ class TaskQuestion(Protocol):
 
     origin_suffix: str  # Messages append this to a row's file and line to name the question, like ", question 2".
 
-    def ask(self, row: Fields, notation: Notation) -> Asked:
+    def ask(self, row: Fields, notation: Notation) -> ParsedQuestion:
         """Return the question filled in for this row. If the row is invalid, the result's `error` says why."""
 
-    def trial(self) -> Asked | None:
+    def trial(self) -> ParsedQuestion | None:
         """Return the question with dummy values for its row-dependent parts, to validate before the run, or None."""
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_value, is_filled, with_cells
-from batchrun.core.requests import scale_of
+from batchrun.core.requests import option_values
 from batchrun.io.schema import Row
 
 MULTI_LABEL = "multi_label"  # The value of the results' `type` column for a multi-label question.
@@ -142,7 +142,7 @@ def scales_in(choices: pa.Array) -> np.ndarray:
     If all of a row's options are numbers, like "1" to "5", those are the values. Otherwise the options' indices are.
     """
     first_rows, scale_of_row = distinct(codes_of(choices))
-    scales = [scale_of(options) for options in choices.take(first_rows).to_pylist()]
+    scales = [option_values(options) for options in choices.take(first_rows).to_pylist()]
     return np.array(scales)[scale_of_row]
 
 

@@ -3,8 +3,8 @@
 `gold.py` decides which field that is. A gold value is a row's known right answer. A reading is one way to interpret it
 as an option, such as by the option's text or by its position. A reading "explains" a value if it maps it to an option.
 
-Generated texts are graded immediately. Decisions (choices among options) are held as `Unread` blocks until all rows
-have been seen, because only then can the reading be chosen.
+Generated texts are graded immediately. Decisions (choices among options) are held as `PendingGold` blocks until all
+rows have been seen, because only then can the reading be chosen.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from batchrun.quality import ties
 from batchrun.quality.decisions import MULTI_LABEL, Probabilities, lengths_of, matrix_of
 from batchrun.quality.graded import Decisions, Question, Questions, Texts
 from batchrun.quality.matching import match_of
-from batchrun.quality.unread import Case, Unread, resolved, unread_of
+from batchrun.quality.unread import Case, PendingGold, pending_gold_of, resolved
 
 STALE = "stale"  # The status of a result whose request has since changed in the manifest (the input file).
 REVIEWED = "_reviewed"  # The field under which the values of reviews and of gold files are collected.
@@ -65,7 +65,7 @@ class FieldRows:
     read_as: str | None  # The reading that the user has asked for.
     earlier_rules: bool  # Whether to interpret values as releases up to 0.3 did.
     question: Question = field(default_factory=Question)  # The graded generations, and counts of rows left out.
-    unread: list[Unread] = field(default_factory=list)  # The decisions, which wait for a reading to be chosen.
+    unread: list[PendingGold] = field(default_factory=list)  # The decisions, which wait for a reading to be chosen.
     distinct_values: set[str] = field(default_factory=set)  # Used to find questions that have the same gold values.
 
     @property
@@ -144,7 +144,9 @@ class FieldRows:
             is_from_review=is_from_review,
         )
 
-    def _try_all_readings(self, source: QuestionTable, rows: np.ndarray, block: Decisions, is_counted: bool) -> Unread:
+    def _try_all_readings(
+        self, source: QuestionTable, rows: np.ndarray, block: Decisions, is_counted: bool
+    ) -> PendingGold:
         """Try every reading on each distinct pair of a gold cell and an option set among a block's rows."""
         cell_of_row = source.cell_of_row[rows]
         first_rows, case_of_row = distinct(cell_of_row, block.option_set_of_row)
@@ -154,7 +156,7 @@ class FieldRows:
         for cell_index, option_set in zip(cell_of_case, option_set_of_case, strict=True):
             cell = source.cells[cell_index]
             cases.append(Case(cell.values[self.name], cell.option_labels, option_set))
-        return unread_of(
+        return pending_gold_of(
             block,
             cases,
             case_of_row=_in_smallest_dtype(case_of_row),

@@ -42,7 +42,7 @@ class ListedRow(NamedTuple):
 
 @dataclass
 class Tally:
-    """Counts of a job's result rows. They are filled in as the caller iterates over `counting(tables)`."""
+    """Counts of a job's result rows. They are filled in as the caller iterates over `count_while_iterating(tables)`."""
 
     corrections: Corrections  # Holds each question's calibrated temperature and review threshold.
     num_rows: int = 0
@@ -61,7 +61,7 @@ class Tally:
     # These are the least confident decisions so far, the lowest first.
     least_certain: list[ListedRow] = field(default_factory=list)
 
-    def counting(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    def count_while_iterating(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         """Count each table and yield it unchanged, so that counting and grading need only one pass over the results."""
         for table in tables:
             self.num_rows += len(table)

@@ -5,7 +5,7 @@ interpret that value: 1 may be the option "1", the first option or the second. T
 rows have been seen, and until then the rows are called "unread". Each distinct gold value is interpreted in every
 reading up front, so that the rows' metadata need not be kept.
 
-`gold_rows.py` calls `unread_of` for each block (batch) of rows, and `resolved` once the reading has been chosen.
+`gold_rows.py` calls `pending_gold_of` for each block (batch) of rows, and `resolved` once the reading has been chosen.
 """
 
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ class Case(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unread:
+class PendingGold:
     """A block of decisions, with the options that their gold values name in each possible reading."""
 
     decisions: Decisions  # Their `gold` array is not filled in until `resolved`.
@@ -40,14 +40,14 @@ class Unread:
     unmatched_examples: dict[str, list[str]]  # For each reading, a few values that name no option in it.
 
 
-def unread_of(
+def pending_gold_of(
     block: Decisions,
     cases: list[Case],
     case_of_row: np.ndarray,
     is_counted: bool,
     read_as: str | None,
     earlier_rules: bool,
-) -> Unread:
+) -> PendingGold:
     """Interpret the gold value of each of the block's cases in every reading.
 
     `read_as` is the reading that the user asked for, if any. With `earlier_rules`, values are interpreted as in
@@ -87,7 +87,7 @@ def unread_of(
         unmatched_values = dict.fromkeys(str(cases[index].value) for index in unmatched_cases)
         unmatched_examples[reading] = list(unmatched_values)[:MAX_UNMATCHED_EXAMPLES]
 
-    return Unread(
+    return PendingGold(
         decisions=block,
         is_counted=is_counted,
         case_of_row=case_of_row,
@@ -103,7 +103,7 @@ def unread_of(
     )
 
 
-def resolved(blocks: list[Unread], reading: str) -> Question:
+def resolved(blocks: list[PendingGold], reading: str) -> Question:
     """Apply the chosen reading to one question's blocks. Keep the rows whose gold names an option; count the rest."""
     # Datasets often write -1 for an unlabelled row. But if some option never appears as a gold value, -1 may stand for
     # that option (as with the labels -1 and 1), so it cannot be treated as missing.
@@ -130,7 +130,7 @@ def resolved(blocks: list[Unread], reading: str) -> Question:
     return question
 
 
-def _names_every_option(blocks: list[Unread], reading: str) -> bool:
+def _names_every_option(blocks: list[PendingGold], reading: str) -> bool:
     """Return whether, in this reading, each option is the gold value of some row."""
     named_options = set()
     for block in blocks:

@@ -32,11 +32,13 @@ class _Layout(NamedTuple):
     shown_columns: tuple[str, ...]  # The columns that the model is shown.
 
 
-def follow(job: Job, mentions: Sequence[Mention], source: str, ids_are_own: bool = False) -> list[Followed | None]:
+def follow(
+    job: Job, mentions: Sequence[Mention], source: str, uses_manifest_ids: bool = False
+) -> list[Followed | None]:
     """Return the current record for each mention, or None where the manifest no longer has that content.
 
-    `source` is the other file's name, for error messages. `ids_are_own` says that a person wrote that file using the
-    manifest's own ids. If the manifest has explicit ids, they are then trusted over the content.
+    `source` is the other file's name, for error messages. `uses_manifest_ids` says that a person wrote that file using
+    the manifest's own ids. If the manifest has explicit ids, they are then trusted over the content.
 
     Raise if the file identifies its rows only by position, and the positions may have changed.
     """
@@ -52,7 +54,7 @@ def follow(job: Job, mentions: Sequence[Mention], source: str, ids_are_own: bool
 
     has_ids, shown_columns = _layout_of(manifest)
     has_content = any(_has_content(mention, shown_columns) for mention in mentions)
-    trusts_ids = has_ids and ids_are_own
+    trusts_ids = has_ids and uses_manifest_ids
     if has_content and not trusts_ids:
         matches = find_records(manifest, mentions)
         return [Followed(parsed.requests[0].id, parsed) if parsed else None for parsed in matches]

@@ -49,7 +49,7 @@ def write_report(
     tally = Tally(results.corrections(is_calibrated))
     configure_gold(gold, folder, given)
     # The tally counts the rows as `grade` iterates over them, so they are read only once.
-    tables = tally.counting(tables_to_grade(results, given, with_priors=is_calibrated))
+    tables = tally.count_while_iterating(tables_to_grade(results, given, with_priors=is_calibrated))
     questions = grade(gold, tables, skips_unmatched)
 
     page_values: dict[str, Any] = {

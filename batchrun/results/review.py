@@ -155,7 +155,7 @@ def read_gold_files(paths: Sequence[Path], job: Job) -> dict[str, list[Row]]:
         mentions = list(_mentions_in(path))
         is_review = any(REVIEW_ID in mention.cells for mention in mentions)
         # A review is matched by content. Other gold files are matched by id, if the manifest has an id column.
-        matches = follow(job, mentions, f"--gold-file {path}", ids_are_own=not is_review)
+        matches = follow(job, mentions, f"--gold-file {path}", uses_manifest_ids=not is_review)
         for mention, match in zip(mentions, matches, strict=True):
             # An unmatched label gets an id that no row has, so that the warning about unused ids counts and shows it.
             request_id = match.id if match else f"{mention.id}, whose text has changed, gone or been left out"

@@ -19,7 +19,7 @@ from batchrun.core.columns import grouped
 from batchrun.core.errors import Refusal
 from batchrun.io.tables import Cursor, Sorter, in_batches
 from batchrun.jobs.plan import plan_as_last_run
-from batchrun.manifests.catalogue import MOST_QUESTIONS
+from batchrun.manifests.catalogue import MAX_QUESTIONS
 from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.table import OwnColumns
 from batchrun.quality.calibration import Corrections
@@ -63,7 +63,7 @@ class WideTable:
         `corrections` calibrates the stored probabilities. `scratch` is a folder for the sort's temporary files.
         """
         if not index.questions.is_whole:
-            raise Refusal(f"--wide would have columns for over {MOST_QUESTIONS:,} question ids; export without it")
+            raise Refusal(f"--wide would have columns for over {MAX_QUESTIONS:,} question ids; export without it")
         self._index = index
         self._corrections = corrections
         self._overlay = overlay
@@ -75,7 +75,7 @@ class WideTable:
                 question.cell_names.add("needs_review")
             if overlay and question.question_id in overlay.question_ids:
                 question.cell_names.add("answered_by")
-                question.has_other_schemas = True
+                question.has_mixed_schemas = True
 
         ranks = self._match_with_stored_rows(results, on_mismatch)
         self._sorter = Sorter(len(index.entries), results.stored.size, scratch)

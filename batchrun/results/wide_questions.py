@@ -50,7 +50,7 @@ class QuestionColumns:
         self.cell_names: set[str] = set().union(*map(cell_names_of, forms))
         self.properties = _properties_of(forms)
         # Whether the answers follow more than one JSON schema. If so, any value may mismatch its column's type.
-        self.has_other_schemas = len({form.json_schema for form in forms}) > 1
+        self.has_mixed_schemas = len({form.json_schema for form in forms}) > 1
         # `name_columns` fills in the name and the type of each column.
         self.names: dict[ColumnKey, str] = {}
         self.types: dict[ColumnKey, pa.DataType] = {}
@@ -68,7 +68,7 @@ class QuestionColumns:
         is_asked = question_ids.is_null() if self.question_id is None else has_value(question_ids, self.question_id)
         answers = cells.select(["text", "texts", "samples"]).filter(is_asked)
         for texts in (answers["text"], pc.list_flatten(answers["texts"]), pc.list_flatten(answers["samples"])):
-            if not self.has_other_schemas:  # The answers follow the schema, so only a huge number can fail to fit.
+            if not self.has_mixed_schemas:  # The answers follow the schema, so only a huge number can fail to fit.
                 texts = texts.filter(pc.match_substring_regex(texts, LARGE_NUMBER))
             for text in texts.to_pylist():
                 for path in misfit_properties(text, self.properties):

@@ -217,7 +217,7 @@ class Engine:
         step, (sequence,) = scheduler.schedule()
         rows = self.network.forward(step, cache)
         if self._config.exit_depth:  # The first step stopped at the early exit, so run the remaining layers.
-            scheduler.deepen(sequence)
+            scheduler.queue_layers_after_exit(sequence)
             step, _ = scheduler.schedule()
             rows = self.network.forward(step, cache)
         return self.network.logits(rows)
@@ -238,7 +238,7 @@ class Engine:
         if needs_tokens or not self.scheduler.reserve():
             self._reader.record()
             self._make_room()
-        self.speculator.add_branches()
+        self.speculator.add_draft_tokens()
         return self.scheduler.schedule()
 
     def _run(self, step: Step) -> torch.Tensor:

@@ -39,4 +39,4 @@ class LoadConfig:
     # Fitted linear probes, which make decisions from hidden states in place of the LM head.
     heads: tuple[ProbeFile, ...] = ()
     # The depths at which those probes read hidden states, or at which new probes will be fitted.
-    head_depths: tuple[int, ...] = ()
+    probe_depths: tuple[int, ...] = ()

@@ -31,7 +31,7 @@ from batchrun.runtime.models.decoder import decoder_with
 from batchrun.runtime.models.families import FAMILIES
 from batchrun.runtime.models.features import supports
 from batchrun.runtime.models.network import Network
-from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
+from batchrun.runtime.models.single_file.owners_code import ModelCodeNetwork
 from batchrun.runtime.models.weights import PRECISIONS, QUANTISED
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.pruning import Pruner, prunable
@@ -171,11 +171,11 @@ def _with_exit_at_probes(config: ModelConfig, load_config: LoadConfig) -> ModelC
     Other requests continue past the exit. The config is returned unchanged if an exit cannot be added.
     """
     options = load_config.options
-    if not load_config.head_depths or not supports(config, Feature.EARLY_EXIT):
+    if not load_config.probe_depths or not supports(config, Feature.EARLY_EXIT):
         return config
     if config.exit_depth or config.passes > 1 or options.speculate or options.kv_stats:
         return config
-    depth = max(load_config.head_depths)
+    depth = max(load_config.probe_depths)
     if load_config.finds_evidence:  # --evidence uses the middle layer's hidden states, so the exit cannot be earlier.
         depth = max(depth, (config.num_layers + 1) // 2)
     return replace(config, exit_depth=depth) if depth < config.num_layers else config
@@ -188,7 +188,7 @@ def _load_network(
     dtype = _choose_dtype(load_config.precision, devices, notify)
     checkpoint = load_config.checkpoint
     if isinstance(checkpoint, FileCheckpoint) and checkpoint.options.model_code:
-        return OwnersNetwork(config, checkpoint, devices[0], dtype)
+        return ModelCodeNetwork(config, checkpoint, devices[0], dtype)
 
     if isinstance(config, DecoderConfig):
         config = replace(config, is_quantised=config.is_quantised or load_config.precision == "int8")

@@ -12,7 +12,7 @@ from typing import Any
 
 from batchrun.manifests.record import Notation
 from batchrun.tasks import limits
-from batchrun.tasks.cells import CellError, is_code, is_gap_mark, readings_of
+from batchrun.tasks.cells import CellError, is_code, is_missing_value_mark, readings_of
 from batchrun.tasks.comparisons import ambiguity, not_a_number
 from batchrun.tasks.null import NULL, is_blank
 
@@ -95,7 +95,7 @@ def _is_prose(value: Any, notation: Notation) -> bool:
 
     Cells like "NaN" and "12 kg" are not repeated, because they are more likely malformed numbers.
     """
-    if not isinstance(value, str) or is_gap_mark(value) or is_number(value, notation):
+    if not isinstance(value, str) or is_missing_value_mark(value) or is_number(value, notation):
         return False
     return len(value) > _MAX_QUANTITY_CHARACTERS or not any(map(str.isdecimal, value))
 
@@ -109,7 +109,7 @@ def _should_concatenate(left: Any, right: Any, has_text: bool, notation: Notatio
     numbers = [side for side in (left, right) if is_number(side, notation)]
     if len(numbers) < 2:
         # "3" + "NaN" was meant as a sum, and must fail as one.
-        is_number_and_missing_value = bool(numbers) and (is_gap_mark(left) or is_gap_mark(right))
+        is_number_and_missing_value = bool(numbers) and (is_missing_value_mark(left) or is_missing_value_mark(right))
         return not is_number_and_missing_value
     # Both look like numbers. They may still be meant as strings, if they are quoted in a JSON file or if one has
     # leading zeros, like 007.

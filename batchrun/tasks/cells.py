@@ -130,7 +130,7 @@ def readings_of(value: Any, notation: Notation) -> Readings | None:
     return None
 
 
-def is_gap_mark(value: Any) -> bool:
+def is_missing_value_mark(value: Any) -> bool:
     """Return whether the value is a placeholder for a missing value, like "NaN" or "n/a"."""
     return isinstance(value, str) and len(value) <= _MAX_VALUE_CHARACTERS and value.strip().lower() in GAP_MARKS
 

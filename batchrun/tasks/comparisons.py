@@ -26,7 +26,7 @@ from batchrun.tasks.cells import (
     Readings,
     currency_of,
     is_code,
-    is_gap_mark,
+    is_missing_value_mark,
     readings_of,
 )
 from batchrun.tasks.null import NULL, is_blank
@@ -173,14 +173,14 @@ def _in_order(order: Callable[[Any, Any], bool], left: Any, right: Any, has_lite
         return order(left, right)  # For a missing column, this raises Jinja's usual error.
     known_readings = [readings for readings in (left_readings, right_readings) if readings]
     has_no_dates = all(readings.is_number for readings in known_readings)  # This is also true if neither side parses.
-    if len(texts) == 2 and not any(map(is_gap_mark, texts)):
+    if len(texts) == 2 and not any(map(is_missing_value_mark, texts)):
         # Alphabetical order is right for two ordinary strings, and for ISO dates even if partial, like "2024-03". It is
         # also used if one side is a quoted literal and neither is a date or a time, as in name < "5".
         are_iso_dates = all(map(_STARTS_WITH_YEAR.match, texts))
         if not known_readings or are_iso_dates or (has_literal and has_no_dates):
             return order(left, right)
 
-    unreadable_texts = [text for text in texts if is_gap_mark(text) or not readings_of(text, notation)]
+    unreadable_texts = [text for text in texts if is_missing_value_mark(text) or not readings_of(text, notation)]
     cell = unreadable_texts[0] if unreadable_texts else texts[0]
     if has_no_dates:
         raise not_a_number(cell)

@@ -17,7 +17,7 @@ from jinja2.tests import TESTS
 
 from batchrun.manifests.record import Notation
 from batchrun.tasks import arithmetic, comparisons, limits
-from batchrun.tasks.cells import CellError, is_gap_mark, readings_of
+from batchrun.tasks.cells import CellError, is_missing_value_mark, readings_of
 from batchrun.tasks.null import NULL, is_blank
 
 # Jinja's context holds the file's `Notation` (how it writes numbers) and the row's `Budget` (its resource usage) under
@@ -256,7 +256,7 @@ def _key_by_value(context: Context, items: list[Any], get: Callable[[Any], Any])
     Placeholders like "NaN" are ignored in that decision. Comparing one with a number then raises CellError.
     """
     notation = _notation(context)
-    cells = [cell for cell in map(get, items) if not is_gap_mark(cell)]
+    cells = [cell for cell in map(get, items) if not is_missing_value_mark(cell)]
     if not cells or not all(readings_of(cell, notation) for cell in cells):
         return None
 

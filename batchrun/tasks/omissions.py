@@ -38,7 +38,7 @@ class Omissions:
         self._lacks_images = is_bare
         self._lacks_tools = is_bare and all(question.tools is None for question in questions)
         self._lacks_options = "question" in shown and not any(question.has_choices for question in questions)
-        self.are_possible = is_bare or self._lacks_options  # If this is false, the caller can skip `check`.
+        self.needs_row_checks = is_bare or self._lacks_options  # If this is false, the caller can skip `check`.
         self._unused_columns = lru_cache(maxsize=_MAX_CACHED_HEADERS)(self._find_unused_columns)
 
     def check(self, row: Fields, origin: str) -> None:
@@ -71,7 +71,9 @@ class Omissions:
 
     def _check_passages(self, row: Fields, names: Iterable[str], shown_text: str, origin: str) -> None:
         for name in names:
-            may_be_passage = self._shows_no_column or folded(name) == "document" or passages.names_passage(folded(name))
+            may_be_passage = (
+                self._shows_no_column or folded(name) == "document" or passages.is_passage_column(folded(name))
+            )
             if may_be_passage and passages.is_unseen_text(row[name], shown_text):
                 column = name if name.isidentifier() else f"row[{name!r}]"
                 template = "{{ " + column + " }}"

@@ -19,7 +19,7 @@ from batchrun.manifests.formats import json_array
 from batchrun.manifests.formats.jsonl import JsonLines
 from batchrun.manifests.formats.text import TextFile
 from batchrun.manifests.question_lists import QuestionSorter, error_in_question_list
-from batchrun.manifests.record import Asked, Fields, Notation, Source, Split
+from batchrun.manifests.record import Fields, Notation, ParsedQuestion, Source, Split
 
 QUESTIONS_FLAG = "--questions"
 
@@ -28,14 +28,14 @@ QUESTIONS_FLAG = "--questions"
 class PlainQuestion:
     """A question that is the same for every row. It implements the `TaskQuestion` protocol."""
 
-    asked: Asked  # The parsed question.
+    asked: ParsedQuestion  # The parsed question.
     origin_suffix: str  # Error messages append this to a row's location, like ", question 2".
     is_constant = True
 
-    def ask(self, row: Fields, notation: Notation) -> Asked:
+    def ask(self, row: Fields, notation: Notation) -> ParsedQuestion:
         return self.asked
 
-    def trial(self) -> Asked:
+    def trial(self) -> ParsedQuestion:
         """Return the question for validation before the run."""
         return self.asked
 

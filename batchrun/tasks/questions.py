@@ -14,7 +14,7 @@ from batchrun.core.requests import GOLD, GOLD_FIELDS
 from batchrun.core.settings import checks
 from batchrun.core.settings.option import OPTIONS
 from batchrun.manifests.queries import QUESTION_TYPES
-from batchrun.manifests.record import Asked, Fields, Notation, folded
+from batchrun.manifests.record import Fields, Notation, ParsedQuestion, folded
 from batchrun.tasks.cells import CellError
 from batchrun.tasks.leaks import leaked_column
 from batchrun.tasks.task import THE_TASK, Question, place_of
@@ -64,7 +64,7 @@ class TemplateQuestion:
         self.tools = expression("tools", question.tools)
         self.gold = expression("gold", question.gold)
         # If the question has no `gold`, `evaluate` falls back on conventional column names, like `label`. That is wrong
-        # for a column that the prompt shows. In that case, `keep_gold_apart` sets this to the remaining conventional
+        # for a column that the prompt shows. In that case, `prevent_gold_leak` sets this to the remaining conventional
         # names, and the first of those columns that is not empty in a row gives its gold value.
         self.unshown_gold_names: list[str] | None = None
 
@@ -84,7 +84,7 @@ class TemplateQuestion:
             return False
         return all(template.is_constant for template in self.templates.values())
 
-    def keep_gold_apart(self, document: Template | None) -> None:
+    def prevent_gold_leak(self, document: Template | None) -> None:
         """Keep the gold value out of the prompt, since accuracy would otherwise mean nothing.
 
         Raise Refusal if a template shows the `gold` column. If there is no `gold`, set `unshown_gold_names` instead.
@@ -109,16 +109,16 @@ class TemplateQuestion:
                     f"'{column}'; take it out of that template, or remove 'gold'"
                 )
 
-    def trial(self) -> Asked | None:
+    def trial(self) -> ParsedQuestion | None:
         """Return the question with dummy values for its row-dependent parts, so it can be validated before the run."""
         if not self.is_about_document:
             return None
         fields = self.fixed_fields | {"question": "?"}
         if self.choices_from:
             fields["choices"] = ["a", "b"]
-        return Asked(self.id, fields, self._settings, {})
+        return ParsedQuestion(self.id, fields, self._settings, {})
 
-    def ask(self, row: Fields, notation: Notation) -> Asked:
+    def ask(self, row: Fields, notation: Notation) -> ParsedQuestion:
         """Return the question as it is asked of this row, with the row's gold value in its metadata."""
         metadata: Fields = {}
         try:
@@ -131,8 +131,8 @@ class TemplateQuestion:
         except RowError as error:
             # An empty `choices` makes the resulting error row count as a decision (a question with options).
             error_fields: Fields = {"choices": []} if self._has_choices else {}
-            return Asked(self.id, error_fields, {}, metadata, error)
-        return Asked(self.id, fields, settings, metadata)
+            return ParsedQuestion(self.id, error_fields, {}, metadata, error)
+        return ParsedQuestion(self.id, fields, settings, metadata)
 
     def _render(self, row: Fields, notation: Notation) -> tuple[Fields, Fields]:
         """Return the request's fields and its settings.

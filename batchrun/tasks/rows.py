@@ -82,12 +82,12 @@ class TemplateRows:
             raise Refusal(f"{THE_TASK}: the model would not see 'images' beside 'document_path'; keep only one")
         prompt_columns = set(self.template_columns)
         for question in questions:
-            question.keep_gold_apart(self.document)
+            question.prevent_gold_leak(self.document)
             if question.chat:
                 prompt_columns.update(map(folded, question.chat.columns))
         self.slots = _unfilled_slots(templates, questions)
         omissions = Omissions(task, prompt_columns, self._mentioned_columns)
-        if omissions.are_possible:
+        if omissions.needs_row_checks:
             self.omissions = omissions
 
     def split(self, row: Fields, source: Source, origin: str) -> Split | None:

@@ -11,5 +11,5 @@ from batchrun.core import own_values
 
 def test_a_stored_column_of_cells_is_recognised():
     stored = pa.field("amount", pa.string(), metadata={"batchrun.cells": "true"})
-    assert own_values.holds_cells(stored)
-    assert own_values.as_cells(pa.field("amount", pa.string())).metadata == stored.metadata
+    assert own_values.is_spreadsheet_column(stored)
+    assert own_values.mark_as_spreadsheet_column(pa.field("amount", pa.string())).metadata == stored.metadata

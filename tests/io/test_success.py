@@ -79,7 +79,7 @@ def writer_and_finisher(folder, part, only_moves_rows):
         folder.add_part(part, pa.Table.from_pylist([{"id": "1"}], SCHEMA), only_moves_rows)
 
     def finish():
-        folder.success.mark({}, parts_are_as_seen=lambda: not folder.parts())
+        folder.success.mark({}, parts_unchanged=lambda: not folder.parts())
 
     return write, finish
 
@@ -103,5 +103,5 @@ def test_a_marker_based_on_a_stale_listing_is_removed(tmp_path):
     folder = OutputFolder(tmp_path)
     folder.create()
     # The parts look unchanged until the marker is in place, and changed from then on.
-    assert not folder.success.mark({}, parts_are_as_seen=lambda: folder.success.read() is None)
+    assert not folder.success.mark({}, parts_unchanged=lambda: folder.success.read() is None)
     assert folder.success.read() is None

@@ -15,7 +15,7 @@ import pytest
 
 import batchrun
 from tests.support import doomed
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.command import JobFolder, warm_client
 
 ROUNDS = 10
@@ -152,7 +152,7 @@ def comparable_rows(job):
     return sorted(repr([row[name] for name in columns]) for row in job.plain_rows())
 
 
-@pytest.mark.parametrize("seed", quick(1, range(20)))
+@pytest.mark.parametrize("seed", slow_after(1, range(20)))
 def test_kills_edits_and_double_runs_change_nothing_in_the_end(quick_job, tmp_path, seed):
     rng = random.Random(seed)
     records = {number: {"id": number, "prompt": "p", "team": str(number % 5)} for number in range(25)}
@@ -177,7 +177,7 @@ def count_parts(job):
     return len(list(job.output.glob("*.arrow")))
 
 
-@pytest.mark.parametrize(("num_rows", "stride"), quick(1, [(40, 7), (100, 1)]))
+@pytest.mark.parametrize(("num_rows", "stride"), slow_after(1, [(40, 7), (100, 1)]))
 @pytest.mark.slow
 def test_compact_survives_a_kill_at_every_step(quick_job, num_rows, stride):
     job = quick_job

@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 
 import batchrun
 from batchrun.core.errors import JobError
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.command import prompts, run_command, wait_until, wait_until_loading
 from tests.support.models import prose
 
@@ -56,8 +56,8 @@ def record_blocked_until(gate):
     return {"id": "last", "prompt": f"~wait {gate}"}
 
 
-@pytest.mark.parametrize("stop_signal", quick(1, [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]))
-@pytest.mark.parametrize("num_signals", quick(1, [2, 1]))
+@pytest.mark.parametrize("stop_signal", slow_after(1, [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]))
+@pytest.mark.parametrize("num_signals", slow_after(1, [2, 1]))
 def test_a_signal_to_the_whole_group_saves_finished_rows(quick_job, stop_signal, num_signals):
     quick_job.write(prompts(5000))
     process = quick_job.start("--workers", "2", env={"STEP_SECONDS": "0.05"})
@@ -85,7 +85,7 @@ def test_a_signal_stops_a_job_while_the_model_loads(quick_job, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), quick(1, [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "hung for 3 s")])
+    ("fault", "message"), slow_after(1, [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "hung for 3 s")])
 )
 @pytest.mark.slow
 def test_a_real_worker_that_dies_or_hangs_is_replaced(job, fault, message):
@@ -102,7 +102,7 @@ def test_a_real_worker_that_dies_or_hangs_is_replaced(job, fault, message):
     job.assert_complete(120)
 
 
-@pytest.mark.parametrize("poison", quick(2, ["die", "raise", "hang"]))
+@pytest.mark.parametrize("poison", slow_after(2, ["die", "raise", "hang"]))
 def test_a_request_that_keeps_killing_workers_is_isolated(quick_job, tmp_path, poison):
     # This request kills a worker only the first time, so its retry must succeed.
     unlucky = {"id": "unlucky", "prompt": f"die-once {tmp_path / 'died'}"}
@@ -114,7 +114,7 @@ def test_a_request_that_keeps_killing_workers_is_isolated(quick_job, tmp_path, p
 
 @pytest.mark.parametrize(
     ("fault", "num_good", "num_failing"),
-    quick(4, [("die", 0, 1), ("die", 0, 30), ("die", 50, 30), ("nan", 0, 3), ("nan", 2, 200)]),
+    slow_after(4, [("die", 0, 1), ("die", 0, 30), ("die", 50, 30), ("nan", 0, 3), ("nan", 2, 200)]),
 )
 def test_mass_failure_stops_the_job_and_blames_the_model_or_the_machine(quick_job, fault, num_good, num_failing):
     # Give each failing request its own token limit, since equal requests would be computed only once. Requests are

@@ -24,7 +24,7 @@ def new_indexer(job, **defaults):
 @pytest.fixture
 def indexed_job(quick_job, monkeypatch):
     """Return a job whose index has been cached, as if its manifest were large."""
-    monkeypatch.setattr(indexing, "KEPT_FROM_BYTES", 0)
+    monkeypatch.setattr(indexing, "MIN_BYTES_TO_CACHE", 0)
     # The indexer waits one clock tick before it trusts a new file's timestamp. Shorten that wait.
     monkeypatch.setattr("batchrun.core.stamps.CLOCK_TICK_SECONDS", 0.05)
     monkeypatch.setattr(indexing, "CLOCK_TICK_SECONDS", 0.05)

@@ -10,12 +10,12 @@ import pytest
 
 from batchrun.core.errors import Refusal
 from batchrun.core.remote import file_system
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.command import STAND_IN, run_command
 from tests.support.stores import COMMIT, FORBIDDEN, stores
 
 
-@pytest.mark.parametrize("root", quick(1, ["s3://bucket", "gs://bucket", "hf://datasets/team/data"]))
+@pytest.mark.parametrize("root", slow_after(1, ["s3://bucket", "gs://bucket", "hf://datasets/team/data"]))
 def test_a_remote_file_folder_and_glob_resume_the_same_output(root, quick_job, tmp_path):
     files = {"in/a.csv": b"id,prompt\n1,p\n", "in/b.csv": b"id,prompt\n2,q\n"}
     with stores(files) as env:
@@ -40,7 +40,7 @@ def test_a_remote_file_folder_and_glob_resume_the_same_output(root, quick_job, t
             assert [json.loads(line)["id"] for line in files["out.jsonl"].splitlines()] == ["1", "2", "3"]
 
 
-@pytest.mark.parametrize("root", quick(1, ["hf://datasets/team/data", "s3://bucket"]))
+@pytest.mark.parametrize("root", slow_after(1, ["hf://datasets/team/data", "s3://bucket"]))
 @pytest.mark.slow
 def test_only_a_compute_node_without_a_network_uses_an_earlier_copy(root, tiny_model, quick_job, tmp_path):
     files = {"in/a.csv": b"id,prompt\n1,p\n"}

@@ -10,7 +10,7 @@ import pytest
 
 from batchrun.jobs.records import Submission
 from batchrun.jobs.slurm.queue import queued_tasks
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.command import prompts, run_command, wait_until
 from tests.support.models import SMOL, prose
 from tests.support.slurm import private_slurm, why_unavailable
@@ -100,7 +100,7 @@ def test_a_first_array_with_gaps_does_nothing(slurm, quick_job):
 
 @pytest.mark.parametrize(
     ("options", "launcher", "num_runs"),
-    quick(2, [(["--ntasks=3"], "srun ", 3), (["--ntasks=3"], "", 1), (["--array=1-2", "--ntasks=2"], "srun ", 4)]),
+    slow_after(2, [(["--ntasks=3"], "srun ", 3), (["--ntasks=3"], "", 1), (["--array=1-2", "--ntasks=2"], "srun ", 4)]),
 )
 def test_tasks_split_the_job_only_under_srun(slurm, quick_job, options, launcher, num_runs):
     quick_job.write(prompts(60))

@@ -23,7 +23,7 @@ from batchrun.manifests import batch_parser
 from batchrun.manifests.formats import line_batches
 from batchrun.manifests.record_batch import read_batches
 from batchrun.manifests.scanning import scan
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 
 TEAM_QUESTION = {"question": "Which team?", "choices": ["billing", "other"]}
 QUESTION_WITH_DESCRIPTIONS = {"question": "Which team?", "choices": {"billing": "About money", "other": None}}
@@ -129,7 +129,7 @@ def small_batches(monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
-@pytest.mark.parametrize("seed", quick(2, range(20)))
+@pytest.mark.parametrize("seed", slow_after(2, range(20)))
 def test_columns_give_the_row_parsers_requests(tmp_path, small_batches, monkeypatch, suffix, seed):
     path = random_table(tmp_path, suffix, random.Random(seed))
     for flags in flag_variants(tmp_path):
@@ -154,7 +154,7 @@ def test_columns_give_the_row_parsers_requests(tmp_path, small_batches, monkeypa
             assert scan(manifest_of(path, flags)).entries.tobytes() == index.entries.tobytes()
 
 
-@pytest.mark.parametrize("seed", quick(5, range(50)))
+@pytest.mark.parametrize("seed", slow_after(5, range(50)))
 def test_batches_of_a_csv_file_hold_its_records_with_their_lines_and_offsets(tmp_path, small_batches, seed):
     path = random_table(tmp_path, "csv", random.Random(seed))
     reader, _ = manifest_of(path, flags_of_first_task(tmp_path)).open(0)

@@ -15,7 +15,7 @@ from batchrun.jobs.command_line import job_from
 from batchrun.jobs.inputs import open_manifest
 from batchrun.manifests.scanning import scan
 from batchrun.manifests.table import OwnColumns
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 
 MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "content": "b"}]
 SCHEMA = {"type": "object", "properties": {"a": {"$ref": "#/$defs/b"}}, "$defs": {"b": {"enum": [1, "x"]}}}
@@ -142,8 +142,8 @@ def read_twice(**flags):
     assert num_rows == index.num_records
 
 
-# `quick(1, ...)` marks every case after the first as slow.
-@pytest.mark.parametrize(("seed", "num_files"), quick(1, [(0, 400), (1, 5000), (2, 5000), (3, 5000), (4, 5000)]))
+# `slow_after(1, ...)` marks every case after the first as slow.
+@pytest.mark.parametrize(("seed", "num_files"), slow_after(1, [(0, 400), (1, 5000), (2, 5000), (3, 5000), (4, 5000)]))
 def test_a_mutated_file_gives_rows_or_a_refusal(tmp_path, seed, num_files):
     rng = random.Random(seed)
     table = tmp_path / "table.csv"

@@ -11,7 +11,7 @@ import pytest
 
 from batchrun.manifests.formats.workbook import _extent_of
 from benchmarks.measure import run_batchrun
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.command import COMMAND, STAND_IN, write_jsonl
 from tests.support.manifests import requests_of
 
@@ -131,7 +131,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", quick(6, CASES))  # The cases after the first six are marked as slow.
+@pytest.mark.parametrize("name", slow_after(6, CASES))  # The cases after the first six are marked as slow.
 def test_input_past_a_limit_is_refused_within_2_gb(tmp_path, name):
     write, message = CASES[name]
     command = [*COMMAND, "check", "--manifest", *write(tmp_path)]

@@ -10,7 +10,7 @@ import random
 
 import pytest
 
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.command import STAND_IN, run_command, write_jsonl
 
 TEAMS = ["billing", "shipping", "returns"]
@@ -104,7 +104,7 @@ def project(tmp_path, quick_job):
     return Project(tmp_path, quick_job.model)
 
 
-@pytest.mark.parametrize("seed", quick(1, range(4)))  # Every seed but the first is marked as slow.
+@pytest.mark.parametrize("seed", slow_after(1, range(4)))  # Every seed but the first is marked as slow.
 def test_edits_neither_recompute_answers_nor_move_labels(project, seed):
     rng = random.Random(seed)
     texts = [f"text {number}" for number in rng.sample(range(60), 24)]

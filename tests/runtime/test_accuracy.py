@@ -18,7 +18,7 @@ from batchrun.core.settings.table import Settings
 from batchrun.runtime.device.hardware import has_native_bf16
 from batchrun.runtime.kinds import render
 from benchmarks.workloads import generate
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.engines import (
     Reference,
     RememberingReference,
@@ -196,7 +196,7 @@ def test_smollm2_in_bf16(smol, device):
     assert_bf16_rule(smol, english_queries(num_short_decisions), device)
 
 
-@pytest.mark.parametrize("seed", quick(2, range(6)))
+@pytest.mark.parametrize("seed", slow_after(2, range(6)))
 @pytest.mark.parametrize("model_fixture", ["tiny_model", "hybrid_model"])
 def test_fp32_answers_depend_on_neither_order_nor_batch_nor_cache(request, model_fixture, seed):
     rng = random.Random(seed)

@@ -26,7 +26,7 @@ from batchrun.core.settings.table import DEFAULT_MODEL
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.resume.adapter_defaults import apply_adapter_defaults
-from batchrun.jobs.resume.model_identity import initial_model_identity, load_config_for, model_facts
+from batchrun.jobs.resume.model_identity import facts_for_probes, initial_model_identity, load_config_for
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from tests.support.command import run_command
 from tests.support.engines import Reference
@@ -144,7 +144,7 @@ def test_a_linear_probe_keeps_the_placement_and_template_that_it_was_fitted_with
     write_task(task)
     job = job_from({"manifest": [], "model": str(tiny_model), "adapter": adapter, "task": task})
     load_config = load_config_for(replace(job, placement="question"), None)
-    fitted_on = model_facts(initial_model_identity(load_config, "fp32"))
+    fitted_on = facts_for_probes(initial_model_identity(load_config, "fp32"))
     # Save a dummy probe that records this model identity. Its weights do not matter.
     weights = np.zeros((2, 64))
     biases = np.zeros(2)
@@ -155,7 +155,7 @@ def test_a_linear_probe_keeps_the_placement_and_template_that_it_was_fitted_with
     write_task(task, head="head.safetensors")
     add_tokenizer(adapter)
 
-    assert model_facts(identity_of(tiny_model, adapter=adapter, task=task)) == fitted_on
+    assert facts_for_probes(identity_of(tiny_model, adapter=adapter, task=task)) == fitted_on
     with pytest.raises(Refusal, match="question then, full now"):
         identity_of(tiny_model, adapter=adapter, task=task, placement="full")
 

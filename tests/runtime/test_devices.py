@@ -16,7 +16,7 @@ from batchrun.core.settings.table import Settings
 from batchrun.runtime import graphs, loading, transfers
 from batchrun.runtime.kernels.selection import checked
 from tests.runtime.kernels.test_triton import DEVICE, triton_kernels
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.engines import Reference, answer_all, ask, assert_matches_transformers, engine_of, mixed_queries
 from tests.support.models import prose
 from tests.support.stand_in_devices import StandInDevices
@@ -129,7 +129,7 @@ def use_interpreted_triton(monkeypatch):
     return lambda: monkeypatch.setattr(loading, "select_kernels", select_triton)
 
 
-@pytest.mark.parametrize("model_fixture", quick(1, MODEL_FIXTURES))
+@pytest.mark.parametrize("model_fixture", slow_after(1, MODEL_FIXTURES))
 def test_padded_steps_on_static_buffers_give_the_same_answers(request, model_fixture, use_interpreted_triton):
     model = request.getfixturevalue(model_fixture)
     queries = [

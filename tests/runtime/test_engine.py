@@ -35,6 +35,19 @@ def test_non_finite_logits_give_an_error_and_spare_the_rest_of_the_batch(tiny_mo
     assert codes == [None, "non_finite_logits", None, "non_finite_logits", None]
 
 
+def test_hidden_states_are_packed_again_once_the_engine_has_dropped_its_work(tiny_model):
+    engine = engine_of(tiny_model, tap_layers=(0,))
+    query = ask("the", max_tokens=1, tap_layers=(0,))
+    answer_all(engine, [query])
+    (repeated,) = answer_all(engine, [query])
+    assert list(repeated.taps.values()) == [None]  # The same file is sent only once.
+
+    engine.drop_all()
+    (answer,) = answer_all(engine, [query])
+    (content,) = answer.taps.values()
+    assert content is not None
+
+
 def test_equal_requests_with_different_ids_sample_differently(tiny_model):
     answers = answer_all(engine_of(tiny_model), [ask("the", temperature=1.5, max_tokens=8)] * 6)
     assert len({tuple(answer.token_ids) for answer in answers}) == 6

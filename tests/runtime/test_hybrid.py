@@ -1,7 +1,6 @@
 """Tests Qwen3.5 on documents of text and images, against transformers running each whole prompt alone.
 
-Qwen3.5 is a "hybrid" model: it has recurrent layers between its attention layers. `quick(n, cases)` marks all but the
-first n cases as slow.
+Qwen3.5 is a "hybrid" model: it has recurrent layers between its attention layers.
 """
 
 import os
@@ -13,7 +12,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from batchrun.runtime.kinds import render
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.command import write_jsonl
 from tests.support.engines import Reference, answer_all, ask, assert_matches_transformers, engine_of
 from tests.support.manifests import requests_of
@@ -94,7 +93,7 @@ class VisionReference(Reference):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
-@pytest.mark.parametrize("tokens", quick(2, [100, 527, 1500]))
+@pytest.mark.parametrize("tokens", slow_after(2, [100, 527, 1500]))
 def test_text_documents_match_transformers_and_are_computed_once(hybrid_model, tmp_path, tokens, kernels):
     queries = queries_on(tmp_path, text_of_length(tokens), text_of_length(tokens, seed=1))
     engine = engine_of(hybrid_model, kernels=kernels, step_tokens=300)
@@ -102,7 +101,7 @@ def test_text_documents_match_transformers_and_are_computed_once(hybrid_model, t
     assert_each_document_computed_once(engine, queries, answers)
 
 
-@pytest.mark.parametrize("tokens", quick(1, [100, 527, 1500]))
+@pytest.mark.parametrize("tokens", slow_after(1, [100, 527, 1500]))
 def test_image_documents_match_transformers_and_are_computed_once(vision_model, tmp_path, tokens):
     for seed, size in enumerate([(48, 32), (48, 32), (30, 170)]):
         save_image(tmp_path / f"{seed}.png", seed, *size)

@@ -32,7 +32,7 @@ ALL_SETTINGS = [GREEDY, SAMPLED, CONSTRAINED, GUIDED, PENALISED, WITH_STOPS]
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """Make generations reserve only a few slots at a time, so that even short ones can run out while decoding."""
-    monkeypatch.setattr(scheduler, "_LEAST_CHUNK", 3)
+    monkeypatch.setattr(scheduler, "_MIN_RESERVED_SLOTS", 3)
 
 
 def queries_with(settings_list):

@@ -1,6 +1,6 @@
 """Tests that results are bit-for-bit identical, however requests are batched and a job is sharded or interrupted.
 
-This is guaranteed only for the native (C++) CPU kernels. `quick(n, cases)` marks all but the first n cases as slow.
+This is guaranteed only for the native (C++) CPU kernels.
 """
 
 import random
@@ -19,7 +19,7 @@ from batchrun.core.settings.table import Settings
 from batchrun.runtime.kernels import native
 from batchrun.runtime.scheduling import scheduler
 from benchmarks.measure import records_of
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.command import JobFolder, wait_until
 from tests.support.engines import answer_all, ask, engine_of, mixed_queries
 from tests.support.models import EXPERTS, SHARED_EXPERT, prose, save_model
@@ -93,7 +93,7 @@ def assert_same_however_run(model, precision, seed, set_threads, monkeypatch, **
     Each of those runs gets the queries in a random order. `common` has engine options for all the runs.
     """
     # Make generations reserve KV cache space only a few tokens at a time, so that short ones can be preempted.
-    monkeypatch.setattr(scheduler, "_LEAST_CHUNK", 3)
+    monkeypatch.setattr(scheduler, "_MIN_RESERVED_SLOTS", 3)
     rng = random.Random(seed)
     queries = varied_queries()
     expected = comparable_values(answer_all(engine_of(model, precision, **common), queries))
@@ -126,7 +126,7 @@ QUICK_CASES = [("dense", "fp32"), ("hybrid", "bf16"), ("experts", "int8-dynamic"
 SLOW_CASES = [case for case in product(MODELS, PRECISIONS) if case not in QUICK_CASES] + [("dense", "int8")]
 
 
-@pytest.mark.parametrize(("name", "precision"), quick(len(QUICK_CASES), QUICK_CASES + SLOW_CASES))
+@pytest.mark.parametrize(("name", "precision"), slow_after(len(QUICK_CASES), QUICK_CASES + SLOW_CASES))
 def test_order_steps_threads_drafts_and_preemption_change_no_bit(models, name, precision, set_threads, monkeypatch):
     assert_same_however_run(models(name), precision, f"{name} {precision}", set_threads, monkeypatch)
 

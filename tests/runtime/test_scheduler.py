@@ -25,7 +25,7 @@ from batchrun.runtime.scheduling import scheduler as scheduler_module
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.scheduling.step import NO_STATE, span_list
 from batchrun.runtime.scheduling.tree import ROOT
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 
 UNKNOWN_TOKEN = 9  # A placeholder for a sampled token that has not reached the host yet.
 
@@ -197,7 +197,7 @@ class SimulatedEngine:
             if sequence.draft_tokens:
                 self._accept_some(sequence, [next(outputs) for _ in sequence.draft_tokens])
             if step.stage == 0 and self.rng.random() < self.deepen_rate:
-                scheduler.deepen(sequence)
+                scheduler.queue_layers_after_exit(sequence)
             else:
                 self._draw_token(sequence, new_tokens)
         assert next(outputs, None) is None
@@ -212,7 +212,7 @@ class SimulatedEngine:
 
     def _add_drafts(self):
         batch_slots = self.scheduler.batch_slots
-        decoding_sequences = batch_slots.sequences[batch_slots.is_due]
+        decoding_sequences = batch_slots.sequences[batch_slots.needs_decode]
         for sequence in decoding_sequences:
             if self.rng.random() < self.draft_rate and sequence.task not in self.guided:
                 count = self.rng.randint(0, self.scheduler.room_for_draft(sequence))
@@ -287,7 +287,7 @@ def random_engine(seed, monkeypatch):
     """Return a simulation with random requests, limits and features."""
     rng = random.Random(seed)
     # This is the minimum number of slots that a generation reserves at a time.
-    monkeypatch.setattr(scheduler_module, "_LEAST_CHUNK", rng.choice([1, 1, 3, 128]))
+    monkeypatch.setattr(scheduler_module, "_MIN_RESERVED_SLOTS", rng.choice([1, 1, 3, 128]))
     requests = random_requests(rng, token_limits=(1, 1, 3, 12, 20))
     step_tokens = rng.choice([1, 3, 16, 200])
     num_states = rng.choice([0, 0, 0, 0, 1, 2, 5, 50])  # 0 means a model without recurrent layers.
@@ -316,7 +316,7 @@ def random_engine(seed, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("first_seed", quick(1, range(0, 300, 100)))
+@pytest.mark.parametrize("first_seed", slow_after(1, range(0, 300, 100)))
 def test_each_row_sees_its_own_history_under_any_budget_and_through_preemption(first_seed, monkeypatch):
     num_preemptions = 0
     for seed in range(first_seed, first_seed + 100):

@@ -3,7 +3,7 @@
 import pytest
 
 
-def quick(count, cases):
+def slow_after(count, cases):
     """Return the cases for `parametrize`, with all but the first `count` marked as slow.
 
     The default test run skips slow cases, and scripts/test-slow runs them.

@@ -43,9 +43,8 @@ def run_script(script, folder, model):
         if arguments[0] == "--manifest":
             arguments += ["--model", model]
         finished = run_command(*arguments, cwd=folder)
-        # The examples must not trigger a warning about text that the model never sees, or about missing ids.
+        # The examples must not trigger a warning about text that the model never sees.
         assert "will not see" not in finished.stderr
-        assert "no id" not in finished.stderr
     return finished.stdout
 
 

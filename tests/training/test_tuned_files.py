@@ -20,7 +20,7 @@ from batchrun.quality.gold import Gold
 from batchrun.quality.tuning import Tuning
 from batchrun.results.report import _tuning
 from batchrun.training.tune.gold_rows import GoldRows, gold_questions
-from batchrun.training.tune.strategies import strategies_for, without_fits
+from batchrun.training.tune.strategies import prepare_for_tuning, strategies_for
 from batchrun.training.tune.writing import TunedTask
 from tests.support.command import run_command, write_jsonl
 
@@ -62,7 +62,7 @@ def write_tuned(folder, marker):
     (folder / "out").mkdir(exist_ok=True)
     job = job_from({"manifest": (manifest,), "task": folder / "task.yaml"})
     tuned = TunedTask(job, folder / "out" / "tuned.yaml", ())
-    job = without_fits(job)  # As `tune` does, drop any fitted linear probes before building the strategies.
+    job = prepare_for_tuning(job)  # As `tune` does, drop any fitted linear probes before building the strategies.
     strategy = letters_with_examples(job, folder / "scratch.jsonl")
     winner = SimpleNamespace(trial=SimpleNamespace(strategy=strategy), addition="", probe=None)
     tuned.write(job, {"q": winner}, {}, Tuning(model=marker, questions=[]))
@@ -116,7 +116,7 @@ def test_examples_from_csv_keep_the_prompts_that_compute_with_cells(tmp_path):
     manifest.write_text("paid,due,label\n" + "".join(lines))
     question = QUESTION | {"question": "Enough?"}
     (tmp_path / "task.yaml").write_text(yaml.safe_dump({"document": "{{ paid + due }}", "questions": {"q": question}}))
-    job = without_fits(job_from({"manifest": (manifest,), "task": tmp_path / "task.yaml"}))
+    job = prepare_for_tuning(job_from({"manifest": (manifest,), "task": tmp_path / "task.yaml"}))
     strategy = letters_with_examples(job, tmp_path / "scratch.jsonl")
     task = job.task_content.asking_only("q", strategy.question)
     shown = job.with_task(task).attachments.examples["q"]

@@ -22,14 +22,14 @@ _DOCUMENT_KEYWORDS = (*DEFINITION_KEYWORDS, "$schema", "$id")
 _MAX_MERGES = 2000  # Merging needs a limit, because anyOf branches multiply and references can form a cycle.
 
 
-class TooInvolved(Exception):
+class SchemaTooComplex(Exception):
     """A schema is too complex to merge: it needs too many merges, or one of its parts is not a schema."""
 
 
 def closed(schema: Schema) -> Schema:
     """Return a copy in which every object that declares properties allows no others, unless it explicitly does.
 
-    The schema must not contain oneOf, so pass it through `restating.enforceable` first. Raises TooInvolved.
+    The schema must not contain oneOf, so pass it through `restating.enforceable` first. Raises SchemaTooComplex.
     """
     return _Closer(schema).run()
 
@@ -105,7 +105,7 @@ class _Closer:
         """Return copies of the node's parts: its own keywords, and every schema reached through $ref and allOf."""
         self._num_merges += 1
         if self._num_merges > _MAX_MERGES or type(node) not in (dict, bool):
-            raise TooInvolved
+            raise SchemaTooComplex
         if node is True:
             return []
         if node is False:

@@ -18,7 +18,7 @@ from batchrun.core.settings.table import DEFAULT_MODEL
 from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import Facts
 from batchrun.jobs.job import Job
-from batchrun.jobs.plan import PIN
+from batchrun.jobs.plan import MODEL_IDENTITY_PIN
 
 
 def apply_adapter_defaults(
@@ -73,7 +73,7 @@ def _check_base_model(job: Job, adapter: AdapterFiles) -> None:
 
 def _recorded_identities(folder: OutputFolder) -> list[Facts]:
     """Return the model identity of the output's latest run or, if that is not recorded, the identities of its rows."""
-    pinned = folder.pinned(PIN)
+    pinned = folder.pinned(MODEL_IDENTITY_PIN)
     if pinned:
         return [pinned]
     return [identity.model for identity in folder.identities().values()]

@@ -15,7 +15,7 @@ from batchrun.core.shards import WHOLE, Shard
 from batchrun.io.revise import outdated_parts, set_aside, upgrade
 from batchrun.io.stored import StoredIndex
 from batchrun.jobs import console
-from batchrun.jobs.gaps import lack_of_answers
+from batchrun.jobs.gaps import incomplete_reason
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import Plan
 from batchrun.jobs.resume.state import JobState, View
@@ -42,7 +42,7 @@ def conclude(state: JobState) -> None:
         _report_unfinished(state, is_unfinished)
         return
     # A job that reads another job's results is not complete while those results have gaps.
-    input_gaps = lack_of_answers(job, state.indexer.manifest)
+    input_gaps = incomplete_reason(job, state.indexer.manifest)
     if input_gaps:
         folder.success.clear()
         if not (job.limit or job.sample):

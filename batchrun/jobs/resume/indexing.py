@@ -24,7 +24,7 @@ from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.scanning import scan_unique
 from batchrun.version import __version__
 
-KEPT_FROM_BYTES = 4 << 20  # A smaller manifest is scanned each time, and its index is not stored.
+MIN_BYTES_TO_CACHE = 4 << 20  # A smaller manifest is scanned each time, and its index is not stored.
 
 
 class Indexer:
@@ -35,7 +35,7 @@ class Indexer:
         self.folder = OutputFolder(job.output_path)
         self._stamps = self.manifest.stamps()
         num_bytes = sum(stamp.size for stamp in self._stamps if stamp)
-        self._is_large = num_bytes >= KEPT_FROM_BYTES
+        self._is_large = num_bytes >= MIN_BYTES_TO_CACHE
         if self._is_large and not all(stamp and stamp.is_settled for stamp in self._stamps):
             # A file was modified very recently. Timestamps are coarse, so a second write within the same clock tick
             # could leave its stamp unchanged. Wait for that tick to pass before reading the file.

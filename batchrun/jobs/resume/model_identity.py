@@ -19,7 +19,7 @@ import numpy as np
 
 from batchrun.checkpoints.adapter_files import find_adapter
 from batchrun.checkpoints.checkpoint import DEPTH_FILE, Checkpoint
-from batchrun.checkpoints.digests import checkpoint_digests, file_digest, without_later_spare_files
+from batchrun.checkpoints.digests import checkpoint_digests, file_digest, ignoring_vocabulary_files_added_later
 from batchrun.core.errors import JobError, Refusal
 from batchrun.core.stamps import Stamp, stamp_of
 from batchrun.io.folder import OutputFolder
@@ -27,7 +27,7 @@ from batchrun.io.identity import Facts, differences
 from batchrun.io.stored import StoredIndex
 from batchrun.jobs import records
 from batchrun.jobs.job import Job
-from batchrun.jobs.plan import PIN, accepted_fingerprints, identity_changes
+from batchrun.jobs.plan import MODEL_IDENTITY_PIN, accepted_fingerprints, identity_changes
 from batchrun.jobs.resume.adapter_defaults import apply_adapter_defaults
 from batchrun.jobs.resume.model_files import check_engine_options, find_draft, find_model
 from batchrun.runtime.engines import spec_of
@@ -63,9 +63,9 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
         finds_evidence=bool(job.defaults.get("evidence")),
         keeps_first_pass=bool(job.defaults.get("pass1_logits")),
         heads=probes,
-        head_depths=tuple(sorted({probe.depth for probe in probes})),
+        probe_depths=tuple(sorted({probe.depth for probe in probes})),
     )
-    spec_of(job.engine).refuse_job(load_config, job.precision, job.defaults, is_to_run=with_weights)
+    spec_of(job.engine).refuse_job(load_config, job.precision, job.defaults, requires_installed=with_weights)
     return load_config
 
 
@@ -76,10 +76,10 @@ def _find_checkpoint(job: Job, folder: OutputFolder | None, with_weights: bool) 
     template_file = job.chat_template.absolute() if job.chat_template else None
     checkpoint = replace(checkpoint, template_file=template_file)
 
-    pinned_identity = folder.pinned(PIN) if folder else None
+    pinned_identity = folder.pinned(MODEL_IDENTITY_PIN) if folder else None
     if pinned_identity:
         # Unused vocabulary files that were downloaded after the first run must not change the tokenizer's digest.
-        checkpoint = without_later_spare_files(checkpoint, pinned_identity.get("tokenizer"))
+        checkpoint = ignoring_vocabulary_files_added_later(checkpoint, pinned_identity.get("tokenizer"))
 
     effort = job.defaults.get("effort", "high")
     if effort != "high" and not checkpoint.path_of(DEPTH_FILE):
@@ -97,7 +97,7 @@ def initial_model_identity(load_config: LoadConfig, precision: str | None) -> Fa
     facts["placement"] = load_config.placement
     facts |= spec_of(load_config.options).identity_facts(load_config.options)
     for probe in load_config.heads:
-        changes = differences(probe.model, model_facts(facts))
+        changes = differences(probe.model, facts_for_probes(facts))
         if changes:
             raise Refusal(
                 f"the head {probe.path} was fitted on a model that differs from this one in: {', '.join(changes)}. "
@@ -111,7 +111,7 @@ def initial_model_identity(load_config: LoadConfig, precision: str | None) -> Fa
     return facts
 
 
-def model_facts(facts: Facts) -> Facts:
+def facts_for_probes(facts: Facts) -> Facts:
     """Return the part of a model identity that a linear probe depends on.
 
     The precision is among the facts left out, since rounding changes the hidden states too little to affect a probe.
@@ -145,7 +145,7 @@ class ModelIdentity:
         self._load_config = load_config_for(job, folder)
         self.checkpoint = self._load_config.checkpoint
         self._stamps = self._file_stamps()
-        self.facts = initial_model_identity(self._load_config, job.set_precision)
+        self.facts = initial_model_identity(self._load_config, job.fixed_precision)
 
         self._inheritable_facts: list[str] = []
         if job.precision == "auto":
@@ -154,7 +154,7 @@ class ModelIdentity:
             self._inheritable_facts.append("date")
 
         self.previous = folder.identities().get(stored.newest or "")  # The identity of the newest row, if any.
-        self._inherit_facts(self.previous.model if self.previous else folder.pinned(PIN))
+        self._inherit_facts(self.previous.model if self.previous else folder.pinned(MODEL_IDENTITY_PIN))
 
     @property
     def load_config(self) -> LoadConfig:
@@ -166,7 +166,7 @@ class ModelIdentity:
         if self.facts["precision"] is None:
             # The output was empty when this run began, and the run has loaded no model. Another shard may have
             # pinned a precision since then.
-            self._inherit_facts(self._folder.pinned(PIN))
+            self._inherit_facts(self._folder.pinned(MODEL_IDENTITY_PIN))
         return accepted_fingerprints(stored, self._folder.identities(), self.facts, self._job.on_mismatch)
 
     def refuse_others(self, keys: np.ndarray, stored: StoredIndex) -> None:
@@ -174,7 +174,7 @@ class ModelIdentity:
         is_accepted = self.accepted(stored)
         if self._job.on_mismatch == "refuse" and not is_accepted.all():
             self._refuse_stored_rows(keys, stored, is_accepted)
-        pinned = self._folder.pinned(PIN)
+        pinned = self._folder.pinned(MODEL_IDENTITY_PIN)
         if pinned:
             self._refuse_other_shards(pinned)
 
@@ -184,19 +184,19 @@ class ModelIdentity:
         Return False if a shard that started at the same time pinned a different precision or date. The caller then
         loads the model again.
         """
-        pinned = self._folder.pin(PIN, self.facts)
+        pinned = self._folder.pin(MODEL_IDENTITY_PIN, self.facts)
         if self.previous is None and self._inherit_facts(pinned):
             return False
         if differences(pinned, self.facts):
             self._refuse_other_shards(pinned)
-            self._folder.pin(PIN, self.facts, replace=True)
+            self._folder.pin(MODEL_IDENTITY_PIN, self.facts, replace=True)
         if self.checkpoint.commit:
             self._folder.pin_commit(self._job.hub_name, self._job.revision, self.checkpoint.commit)
         return True
 
     def pin_if_lost(self) -> None:
         """Pin the model identity again if the output's pin has been deleted."""
-        if self.facts["precision"] and self._folder.pinned(PIN) is None:
+        if self.facts["precision"] and self._folder.pinned(MODEL_IDENTITY_PIN) is None:
             self.claim()
 
     def check_files_unchanged(self) -> None:

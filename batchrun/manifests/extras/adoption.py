@@ -37,8 +37,8 @@ def suspects_among(names: tuple[str, ...]) -> ExtraFields | None:
     setting_names = [name for name in names if settings.may_be_setting(folded(name))]
     option_lists = [name for name in names if folded(name) in options.OPTION_LISTS]
     suspects = ExtraFields(
-        passages=[name for name in names if passages.names_passage(folded(name))],
-        images=sorted(name for name in names if images.names_image(folded(name))),
+        passages=[name for name in names if passages.is_passage_column(folded(name))],
+        images=sorted(name for name in names if images.is_image_column(folded(name))),
         option_lists=option_lists,
         option_columns=option_columns,
         settings={name: settings.probably_meant(folded(name)) for name in setting_names},

@@ -19,7 +19,7 @@ _DATA_URL_PREFIX = "data:;base64,"
 _MAX_NAME_CHARACTERS = 1000  # A longer string without spaces is taken for a base64 image rather than a file name.
 
 
-def names_image(name: str) -> bool:
+def is_image_column(name: str) -> bool:
     """Return whether a column with this name, which must be trimmed and in lower case, may hold images."""
     return name == FILE_NAME or bool(IMAGE_NAME.fullmatch(name))
 

@@ -34,7 +34,7 @@ _LONG_PASSAGE = 200
 _OPENING_WORDS = 6  # A prompt that contains this many of a passage's first words is assumed to include the passage.
 
 
-def names_passage(name: str) -> bool:
+def is_passage_column(name: str) -> bool:
     """Return whether a column with this name, which must be trimmed and in lower case, may hold a passage."""
     return name in PASSAGE_NAMES or name in _DOUBTFUL_NAMES
 

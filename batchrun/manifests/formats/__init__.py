@@ -59,7 +59,7 @@ def _open_text(path: Path, hints: Hints) -> TextFile:
         raise Refusal(f"manifest {path} holds a workbook, an archive, or an Arrow or Parquet file; unpack it")
 
     # If release 0.3 or older began the output folder and --encoding is not given, guess the encoding as it did.
-    if hints.earlier_defaults and not text_file.is_declared:
+    if hints.earlier_defaults and not text_file.has_explicit_encoding:
         layout = hints.layout_of(path)  # This caches the guess, which may read the whole file.
         if "encoding" not in layout:
             is_table = delimited.is_delimited(text_file, hints)

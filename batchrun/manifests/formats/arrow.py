@@ -118,7 +118,7 @@ class ArrowRows(Reader):
         named_rows = _with_class_names(rows) if self._hints.names_classes else rows
         records = _to_records(named_rows)
         for field in rows.schema:
-            if own_values.holds_json(field) or own_values.holds_cells(field):
+            if own_values.holds_json(field) or own_values.is_spreadsheet_column(field):
                 values = self._original_values(field, rows[field.name])
                 for record, value in zip(records, values, strict=True):
                     if isinstance(record, dict):
@@ -127,7 +127,7 @@ class ArrowRows(Reader):
 
     def _original_values(self, field: pa.Field, column: pa.Array) -> list[Any]:
         """Return the values of a column that an earlier pass copied from its manifest, as that pass read them."""
-        if own_values.holds_cells(field):  # The column came from a CSV file or a workbook.
+        if own_values.is_spreadsheet_column(field):  # The column came from a CSV file or a workbook.
             cells = [_as_cell(value) for value in own_values.values_of(field, column)]
             if folded(field.name) in self._hints.as_json:
                 return [parsed_cell(field.name, cell) for cell in cells]

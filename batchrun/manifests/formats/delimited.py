@@ -66,7 +66,7 @@ class DelimitedRows(Grid):
         self._first_offset = len(codecs.BOM_UTF8) if file.has_utf8_mark else 0
         layout = hints.layout_of(file.path)  # This caches the results of checks that read the whole file.
         is_first_read = "quoting" not in layout
-        if is_first_read and not file.is_declared:  # With --encoding, a bad byte only makes an error row.
+        if is_first_read and not file.has_explicit_encoding:  # With --encoding, a bad byte only makes an error row.
             file.refuse_undecodable("CSV UTF-8, or as xlsx", takes_flags=hints.is_manifest)
 
         if _has_one_cell_per_line(file, hints):
@@ -127,7 +127,7 @@ class DelimitedRows(Grid):
                     _, cells, next_offset = row
                     yield place, self.fields(cells)
 
-    def given_rows(self) -> Iterator[list[str]]:
+    def raw_record_cells(self) -> Iterator[list[str]]:
         """Yield each record's cells as the file has them, including their leading spaces."""
         rows = chain.from_iterable(self._untrimmed_batches())
         # Dummy places will do. They appear only in warnings, which were issued when the file was first read.

@@ -69,7 +69,7 @@ class Grid(Reader, ABC):
         """Yield every row of the file with its place, the header and empty rows too."""
 
     @abstractmethod
-    def given_rows(self) -> Iterator[list[Any]]:
+    def raw_record_cells(self) -> Iterator[list[Any]]:
         """Yield each record's cells exactly as the file has them, even for a record that `fields` would reject."""
 
     def own_columns(self) -> dict[str, int]:

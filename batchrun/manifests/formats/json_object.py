@@ -65,7 +65,7 @@ def open_object(file: TextFile, hints: Hints) -> JsonObject | None:
     records = _records_in(content, file, hints)
     if not records and not second_line:  # A single record on a single line is read as JSON Lines.
         return None
-    if not file.is_declared:  # With --encoding, a bad byte only makes an error row.
+    if not file.has_explicit_encoding:  # With --encoding, a bad byte only makes an error row.
         file.refuse_undecodable("UTF-8", takes_flags=hints.is_manifest)
     return JsonObject(records or [content])
 

@@ -63,7 +63,7 @@ class SheetRows(Grid):
             cells = [normalised_line_breaks(cell) for cell in cells]
         return super().fields(cells)
 
-    def given_rows(self) -> Iterator[list[Any]]:
+    def raw_record_cells(self) -> Iterator[list[Any]]:
         """Yield each record's cells as the user sees them: numbers as numbers, and an error like #N/A as its text."""
         for (number, _), _ in self.records_among(self.rows()):
             values = self._values[number - 1]

@@ -40,7 +40,7 @@ class TextFile:
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
-        self.is_declared = encoding is not None  # Whether the user named its encoding.
+        self.has_explicit_encoding = encoding is not None  # Whether the user named its encoding.
         self._decompressor = decompressor_of(path)
         with self.open_bytes() as stream:
             self.first_bytes = stream.read(_OPENING_BYTES)

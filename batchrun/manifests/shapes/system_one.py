@@ -10,7 +10,7 @@ from typing import Any
 
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, RowError
-from batchrun.manifests.record import Asked, Fields
+from batchrun.manifests.record import Fields, ParsedQuestion
 
 URL = "/v1/systemone"
 
@@ -40,13 +40,13 @@ def _as_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _convert_question(question_id: str, question: Any) -> Asked:
+def _convert_question(question_id: str, question: Any) -> ParsedQuestion:
     """Convert one question. An invalid one is returned with its error, so that the other questions still run."""
     try:
-        return Asked(question_id, _fields_of(question), settings={}, metadata={})
+        return ParsedQuestion(question_id, _fields_of(question), settings={}, metadata={})
     except RowError as error:
         # Having a `choices` key makes the results record this error row as a decision, and not as a generation.
-        return Asked(question_id, {"choices": []}, settings={}, metadata={}, error=error)
+        return ParsedQuestion(question_id, {"choices": []}, settings={}, metadata={}, error=error)
 
 
 def _fields_of(question: Any) -> Fields:

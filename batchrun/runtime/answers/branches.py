@@ -191,7 +191,7 @@ class Branches:
         settings = msgspec.structs.replace(settings, max_tokens=prompt.max_tokens)
         random_key = stream_key(settings.seed, *task.key, sample)
         generation = Generation(self._renderer, settings, prompt, random_key, self._constraints.new(settings))
-        if self._network.writes_itself:  # The model has its own decoding loop, which must be used.
+        if self._network.has_own_decoding_loop:  # The model has its own decoding loop, which must be used.
             check_for_hybrid(settings)  # Reject the settings that such a loop would ignore.
             prompt = replace(prompt, writer=generation)
         return Branch(task, prompt, generation)

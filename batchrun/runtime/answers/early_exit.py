@@ -54,7 +54,7 @@ class EarlyExit:
             is_unsure = reading is not None and max(reading.probabilities) < _min_confidence(branch)
             needs_more_layers = is_unsure or branch.task.query.settings.effort == "high"
         if needs_more_layers:
-            self._branches.scheduler.deepen(path)
+            self._branches.scheduler.queue_layers_after_exit(path)
         return needs_more_layers
 
     def may_escalate(self, batch_slots: np.ndarray) -> np.ndarray:
@@ -68,7 +68,7 @@ class EarlyExit:
         is_unsure = drawn.is_finite & (drawn.confidence < self._min_confidence[batch_slots])
         scheduler = self._branches.scheduler
         for path in scheduler.batch_slots.sequences[batch_slots[is_unsure]]:
-            scheduler.deepen(path)
+            scheduler.queue_layers_after_exit(path)
         return is_unsure
 
 

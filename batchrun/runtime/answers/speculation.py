@@ -29,7 +29,7 @@ class Speculation:
         """Return whether this step needs every generation's newest token on the host."""
         return False
 
-    def add_branches(self) -> None:
+    def add_draft_tokens(self) -> None:
         """Add draft tokens to the radix tree, just before the step is scheduled."""
 
     def rows_to_verify(self, rows: dict[Branch, int], first: int) -> list[int]:

@@ -25,10 +25,12 @@ class EngineSpec:
     # Whether `refusal_of` can ever return an error. If not, a job can skip checking its requests in advance.
     refuses_requests: bool = False
 
-    def refuse_job(self, load_config: LoadConfig, precision: str, defaults: Mapping[str, Any], is_to_run: bool) -> None:
+    def refuse_job(
+        self, load_config: LoadConfig, precision: str, defaults: Mapping[str, Any], requires_installed: bool
+    ) -> None:
         """Raise Refusal if the engine cannot run a job with these settings.
 
-        `defaults` are the job's settings for all requests. The engine has to be installed only if `is_to_run` is True.
+        `defaults` are the job's settings for all requests. With `requires_installed`, also refuse a missing engine.
         """
         if load_config.options.engine_option:
             raise Refusal("--engine-option needs --engine vllm")

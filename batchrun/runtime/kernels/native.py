@@ -20,7 +20,7 @@ from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.panels import Gate, Matrix, Packer, PanelProduct, fits_panels
 from batchrun.runtime.kernels.plain import (
-    USUAL,
+    DEFAULT_NONLINEARITIES,
     Attention,
     Experts,
     HeadNorms,
@@ -126,7 +126,9 @@ class NativeKernels(PlainKernels):
     It passes bare pointers, so every tensor must be contiguous, and of the type that `PlainKernels` documents.
     """
 
-    def __init__(self, variant: str, path: str, dtype: torch.dtype, nonlinearities: Nonlinearities = USUAL) -> None:
+    def __init__(
+        self, variant: str, path: str, dtype: torch.dtype, nonlinearities: Nonlinearities = DEFAULT_NONLINEARITIES
+    ) -> None:
         super().__init__(torch.device("cpu"), dtype, nonlinearities)
         self.name = f"native-{variant}"
         self._activation = Gate.GELU if nonlinearities.is_gelu else Gate.SILU

@@ -146,7 +146,7 @@ def _unpacked(weight: Weight, input_dtype: torch.dtype) -> _Unpacked:
         return _Unpacked(unsigned, _Stored.DYNAMIC_INT8, len(weight.balance), {"scales": weight.scales})
     depth = weight.shape[1]
     if isinstance(weight, Quantised):
-        scales_field = "scales" if weight.is_by_output else "group_scales"
+        scales_field = "scales" if weight.has_per_output_scale else "group_scales"
         factors = {scales_field: weight.scales, "group_offsets": weight.offsets}
         return _Unpacked(weight.codes, _STORED_BY_CODE_TYPE[weight.codes.dtype], depth, factors)
     # With fp32 inputs, bfloat16 weights stay at half the size, provided that they pair up into whole words.

@@ -37,7 +37,8 @@ Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 # A matrix [outputs, inputs], however it is stored.
 Weight = Tensor | Quantised | DynamicInt8
 
-USUAL = Nonlinearities()  # The defaults, which most models use: a SiLU gate, and no cap on attention scores.
+# The defaults, which most models use: a SiLU gate, and no cap on attention scores.
+DEFAULT_NONLINEARITIES = Nonlinearities()
 NO_WINDOW = 1 << 30  # A sliding window that is longer than any sequence.
 
 
@@ -70,7 +71,9 @@ class PlainKernels:
     # index tensors, and not on their contents.
     can_be_captured = False
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, nonlinearities: Nonlinearities = USUAL) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, nonlinearities: Nonlinearities = DEFAULT_NONLINEARITIES
+    ) -> None:
         self.device = device
         self.dtype = dtype
         self.nonlinearities = nonlinearities
@@ -110,7 +113,7 @@ class PlainKernels:
         """Return the product with a quantised weight, which is dequantised on every call and not kept."""
 
         def multiply(inputs: Tensor) -> Tensor:
-            if not weight.is_by_output:
+            if not weight.has_per_output_scale:
                 return F.linear(inputs, weight.float().to(self.dtype), bias)
             # Each output has a single scale, so the outputs can be scaled instead of the weights.
             outputs = F.linear(inputs, weight.values().to(self.dtype)).mul_(weight.scales[:, 0])

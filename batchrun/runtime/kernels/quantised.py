@@ -53,7 +53,7 @@ class Quantised:
         return len(self.codes), self.codes.shape[1] * weights_per_byte
 
     @property
-    def is_by_output(self) -> bool:
+    def has_per_output_scale(self) -> bool:
         """Whether each output has one scale and no offset, so that scaling can wait until after the sum."""
         return self.scales.shape[1] == 1 and self.offsets is None
 

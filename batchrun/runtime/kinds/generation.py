@@ -6,7 +6,7 @@ from batchrun.runtime.prompts.renderer import FewShotExample, Prompt, Renderer
 from batchrun.runtime.sampling.generation import Generation
 
 
-class Writing(Kind):
+class TextGeneration(Kind):
     """Generates a reply to a prompt, a chat or a question, or continues a list of token ids."""
 
     def prompts(self, query: Query, renderer: Renderer) -> list[Prompt]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from batchrun.core.requests import Example, Query, scale_of
+from batchrun.core.requests import Example, Query, option_values
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 
@@ -104,7 +104,7 @@ class Decision(ReadingKind):
         return {
             "choice": choices[best],
             "choice_index": best,
-            "expected_value": float(np.dot(probabilities, scale_of(choices))) if is_ordered else None,
+            "expected_value": float(np.dot(probabilities, option_values(choices))) if is_ordered else None,
             "yes_probability": probabilities[0] if is_true_or_false else None,  # "yes" is always the first choice.
         }
 

@@ -49,7 +49,7 @@ class Names(Letters):
         """Return one prompt per fork, or raise RowError if the names cannot be tokenised apart from the prompt."""
         if question.ending:
             tokenize, ending = question.ending
-            end_tokens = tuple(sorted(renderer.eos_token_ids | question.more_ends))
+            end_tokens = tuple(sorted(renderer.eos_token_ids | question.extra_end_token_ids))
             for lead in question.leads:  # Try the names with and without a leading space, the likelier way first.
                 forks = _forks(
                     tokenize,

@@ -122,7 +122,7 @@ class Decoder:
 
     can_share = True  # Sequences can share the cache of a common prefix.
     can_run_ahead = True  # A step can start before the host has received the previous step's sampled tokens.
-    writes_itself = False  # The engine runs the decoding loop, because the model has none of its own.
+    has_own_decoding_loop = False  # The engine runs the decoding loop, because the model has none of its own.
     layer_class: type[Layer] = Layer
 
     def __init__(
@@ -222,7 +222,7 @@ class Decoder:
     def _depths_to_keep(self, load_config: LoadConfig) -> set[int]:
         """Return the depths at which the cache stores every token's residual stream."""
         config = self.config
-        depths = {*load_config.draft_taps, *load_config.head_depths}  # Drafters and linear probes read these.
+        depths = {*load_config.draft_taps, *load_config.probe_depths}  # Drafters and linear probes read these.
         if config.exit_depth:
             depths.add(config.exit_depth)  # The second stage resumes from here.
         if load_config.tap_layers:

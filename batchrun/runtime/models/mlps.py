@@ -31,7 +31,9 @@ class DenseMlp:
     def __init__(self, source: LayerSource, block: str, intermediate_size: int) -> None:
         hidden_size = source.config.hidden_size
         has_bias = source.config.mlp_bias
-        if source.weights.is_free_form:  # The checkpoint's tensors, rather than its config, decide each layer's size.
+        if (
+            source.weights.layout_follows_tensors
+        ):  # The checkpoint's tensors, rather than its config, decide each layer's size.
             intermediate_size = source.weights.outputs_of(f"{source.prefix}.{block}.gate_proj")
         if source.config.is_fused:
             sizes = {"gate_up_proj": 2 * intermediate_size}

@@ -67,7 +67,7 @@ class Network(Protocol):
     can_run_ahead: bool  # Whether it accepts `step.drawn`: sampled tokens that have not been copied to the host yet.
     # Whether the model can generate only through its own decoding loop. If so, the logits of a generation just force
     # the tokens that this loop chose.
-    writes_itself: bool
+    has_own_decoding_loop: bool
 
     def new_cache(self, num_slots: int, num_states: int) -> KVCache:
         """Return an uninitialised cache."""

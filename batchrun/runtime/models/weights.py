@@ -104,10 +104,12 @@ class Weights:
     Taking a tensor returns a copy, rounded to `precision`, so a later edit of the file cannot change the model.
     """
 
-    def __init__(self, sources: Sources, precision: torch.dtype, refuse: Refuse, is_free_form: bool = False) -> None:
-        """With `is_free_form`, the stored tensors, not the config, decide if a module is factorised or has a bias."""
+    def __init__(
+        self, sources: Sources, precision: torch.dtype, refuse: Refuse, layout_follows_tensors: bool = False
+    ) -> None:
+        """With `layout_follows_tensors`, the tensors, not the config, say if a module is factorised or has a bias."""
         self.refuse = refuse
-        self.is_free_form = is_free_form
+        self.layout_follows_tensors = layout_follows_tensors
         self._remaining = sources
         self._precision = precision
         # Maps id(stored factor) to that factor and its single copy. Holding the factor prevents reuse of its id.
@@ -158,9 +160,9 @@ class Weights:
         return Factors(up, scale, down)
 
     def bias(self, prefix: str, outputs: int, is_expected: bool) -> Tensor | None:
-        """Take a linear module's bias if the config expects one. With `is_free_form`, take it if it exists."""
+        """Take a linear module's bias if the config expects one, or, with `layout_follows_tensors`, if it exists."""
         name = f"{prefix}.bias"
-        has_bias = name in self if self.is_free_form else is_expected
+        has_bias = name in self if self.layout_follows_tensors else is_expected
         return self.take(name, outputs) if has_bias else None
 
     def skip(self, prefix: str) -> None:
@@ -177,7 +179,7 @@ class Weights:
         return not self._peek(name).any()
 
     def _is_factorised(self, prefix: str) -> bool:
-        return self.is_free_form and all(f"{prefix}.{part}" in self for part in ("A", "B", "c"))
+        return self.layout_follows_tensors and all(f"{prefix}.{part}" in self for part in ("A", "B", "c"))
 
     def _copy_matrix(self, stored: Tensor | Quantised) -> Tensor | Quantised:
         if isinstance(stored, Quantised):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from batchrun.core.requests import Query
 
 
-def as_given_to_template(query: Query, hide: Callable[[str], str], picture: str = "") -> Query:
+def escape_cells_and_insert_images(query: Query, hide: Callable[[str], str], picture: str = "") -> Query:
     """Return the query with `hide` applied to its cells, and the placeholder `picture` at each image in its messages.
 
     A task's own wording may use control tokens, but the cells inserted into it may not. `query.data_spans` gives the

@@ -65,7 +65,7 @@ class Prompt:
     source: str = ""
     token_ends: list[int] = field(default_factory=list)
     # The tokens that end this prompt's reply, besides EOS.
-    more_ends: frozenset[int] = frozenset()
+    extra_end_token_ids: frozenset[int] = frozenset()
     # The prompt's `Generation`. It is only set for models that generate through their own decoding loop.
     writer: Any = None
     # The function that tokenised the prompt, and the text of its last few tokens. They are used to work out how a reply
@@ -199,7 +199,7 @@ class Renderer(ModelTokenizer):
         prompt.is_continued = is_raw or bool(conversation.begun_reply)
 
         if not is_raw:
-            prompt.more_ends = self._loaded.chat_ends
+            prompt.extra_end_token_ids = self._loaded.chat_ends
             prompt.after_answer = self._after_answer
         if query.settings.evidence:
             prompt.source = encoded.source
@@ -221,7 +221,7 @@ class Renderer(ModelTokenizer):
         tracker = thought.thought  # The `Thought` that follows the reply's markers, such as <think>, if it has any.
         if tracker and not tracker.is_over:
             # The reasoning stopped before the answer began, so add the rest, such as </think>.
-            written = written + self.tokens_of(tracker.way_out())
+            written = written + self.tokens_of(tracker.text_until_answer())
         token_ids = prompt.token_ids + written + tokenize(self.format.conclude).ids
         num_added = len(token_ids) - len(prompt.token_ids)
         return replace(

@@ -170,8 +170,8 @@ def _check_round_trip(tokenizer: Tokenizer) -> None:
 
 def _load_for_single_file(checkpoint: FileCheckpoint, day: str | None) -> LoadedTokenizer:
     """Load the tokenizer of a Lulu model, or of a Quazimoto model, which runs with --model-code."""
-    if checkpoint.no_tokenizer:
-        return LoadedTokenizer(Tokenizer(models.BPE()), absence=checkpoint.no_tokenizer)
+    if checkpoint.missing_tokenizer_reason:
+        return LoadedTokenizer(Tokenizer(models.BPE()), absence=checkpoint.missing_tokenizer_reason)
 
     definition = checkpoint.read_json("tokenizer.json")
     is_spikewhale = "model" not in definition and "vocab" in definition

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from batchrun.core.errors import ErrorCode, RowError, one_line
 from batchrun.core.requests import Query
 from batchrun.runtime.prompt_format import Escape, PromptFormat, fill
-from batchrun.runtime.prompts.cells import as_given_to_template
+from batchrun.runtime.prompts.cells import escape_cells_and_insert_images
 from batchrun.runtime.prompts.chat import INSTRUCTING_ROLES, Message
 from batchrun.runtime.prompts.tokenizer_files import LoadedTokenizer
 
@@ -67,7 +67,7 @@ class Wording:
         is_raw = not needs_chat and (query.settings.raw or self._chat is None)
         # Hide control tokens in the text from the user's table (`data_spans`), and insert a chat's image placeholders.
         if query.data_spans or (query.messages and query.images):
-            query = as_given_to_template(query, self._hide, prompt_format.image)
+            query = escape_cells_and_insert_images(query, self._hide, prompt_format.image)
 
         exchanges = []
         previous = None
@@ -91,7 +91,7 @@ class Wording:
         """Give a few-shot example the settings of the real query, except that it is not asked to reason first."""
         settings: Any = query.settings  # Type checkers cannot see that Settings is a Struct.
         example = replace(example, settings=replace(settings, reason=0))
-        return as_given_to_template(example, self._hide) if example.data_spans else example
+        return escape_cells_and_insert_images(example, self._hide) if example.data_spans else example
 
     def _user_turn(
         self, prompt_format: PromptFormat, query: Query, lettered: Sequence[str], is_raw: bool, previous: Query | None

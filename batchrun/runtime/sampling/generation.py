@@ -46,7 +46,7 @@ class Generation:
             self.repeats or constraint or has_thinking_budget or settings.guidance != 1 or settings.sanitize_logits
         )
         # The ids of the EOS tokens.
-        self.ends = frozenset() if settings.ignore_eos else renderer.eos_token_ids | prompt.more_ends
+        self.ends = frozenset() if settings.ignore_eos else renderer.eos_token_ids | prompt.extra_end_token_ids
         # Every text token holds at least one byte, so a new stop string lies within the last `_stop_window` tokens.
         longest_stop_bytes = max((len(text.encode()) for text in settings.stop), default=0)
         self._stop_window = longest_stop_bytes + DECODE_MARGIN

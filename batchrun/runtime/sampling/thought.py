@@ -108,7 +108,7 @@ class Thought:
         reasoning = text.removeprefix(self.markers.opening).strip()
         return reasoning, self._after_header or after_closing
 
-    def way_out(self) -> str:
+    def text_until_answer(self) -> str:
         """Return the text to append to an unfinished reply so that the answer can follow, without trailing whitespace.
 
         For example, this is "\\n</think>" within an open thought, and the rest of the header within a header.

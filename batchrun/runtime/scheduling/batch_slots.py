@@ -80,7 +80,7 @@ class BatchSlots(Generic[Task]):
 
     def __init__(self, count: int, cache_slots: int) -> None:
         self.sequences = np.full(count, None, object)
-        self.is_due = np.zeros(count, bool)  # Whether its newest token is waiting for a decoding step.
+        self.needs_decode = np.zeros(count, bool)  # Whether its newest token is waiting for a decoding step.
         self.room = np.zeros(count, np.int64)  # The number of tokens that may still be appended.
         self.num_spare = np.zeros(count, np.int64)  # The number of its reserved KV cache slots that are unused.
         self.num_written = np.zeros(count, np.int64)  # The number of tokens that it has generated.
@@ -120,7 +120,7 @@ class BatchSlots(Generic[Task]):
         sequence.batch_slot = NO_BATCH_SLOT
         sequence.room = int(self.room[batch_slot])
         self.sequences[batch_slot] = None
-        self.is_due[batch_slot] = False
+        self.needs_decode[batch_slot] = False
         self.room[batch_slot] = 0
         self._companions[batch_slot] = NO_BATCH_SLOT
         self._tails[batch_slot] = None
@@ -136,7 +136,7 @@ class BatchSlots(Generic[Task]):
         batch_slot = sequence.batch_slot
         new_token_ids = self._token_ids[tail.spare_slots.start : self._next_slots[batch_slot]]
         tail.tokens += new_token_ids.tolist()
-        num_uncomputed = 1 if self.is_due[batch_slot] else 0
+        num_uncomputed = 1 if self.needs_decode[batch_slot] else 0
         tail.num_computed[FIRST_STAGE] = len(tail.tokens) - num_uncomputed
         return tail
 
@@ -146,7 +146,7 @@ class BatchSlots(Generic[Task]):
         batch_slot = sequence.batch_slot
         self._next_slots[batch_slot] = tail.spare_slots.start
         self.note_slots(sequence)
-        will_decode = self.room[batch_slot] or self.is_due[batch_slot]
+        will_decode = self.room[batch_slot] or self.needs_decode[batch_slot]
         if will_decode:
             self._tails[batch_slot] = tail
             self._states[batch_slot] = NO_STATE if tail.state is None else tail.state
@@ -182,7 +182,7 @@ class BatchSlots(Generic[Task]):
         self.num_written[batch_slots] += 1
         self.num_spare[batch_slots] -= 1
         self.room[batch_slots] -= 1
-        self.is_due[batch_slots] = True
+        self.needs_decode[batch_slots] = True
 
     def replace_newest(self, batch_slots: np.ndarray, tokens: np.ndarray) -> None:
         """Replace the placeholders that `extend` was given while the sampled tokens were still on the device."""
@@ -190,11 +190,11 @@ class BatchSlots(Generic[Task]):
         self._token_ids[self._next_slots[batch_slots] - 1] = tokens
 
     def take_due(self) -> tuple[np.ndarray, Work | None]:
-        """Return the batch slots that are due and the `Work` that computes their newest tokens. Clear `is_due`."""
-        batch_slots = np.flatnonzero(self.is_due)
+        """Return the batch slots marked `needs_decode` and the `Work` for their newest tokens. Clear the marks."""
+        batch_slots = np.flatnonzero(self.needs_decode)
         if not len(batch_slots):
             return batch_slots, None
-        self.is_due[batch_slots] = False
+        self.needs_decode[batch_slots] = False
 
         depths = self._depths[batch_slots]
         next_slots = self._next_slots[batch_slots]

@@ -37,7 +37,7 @@ from batchrun.runtime.scheduling.tree import AFTER_EXIT, FIRST_STAGE, NUM_STAGES
 
 # The minimum number of slots that a generation reserves at a time. Smaller chunks fragment a full KV cache into enough
 # nodes to slow attention down, and allow only a slightly larger batch.
-_LEAST_CHUNK = 128
+_MIN_RESERVED_SLOTS = 128
 # A long generation reserves its length so far, divided by this number.
 _CHUNK_DIVISOR = 4
 # The approximate number of finished generations in the moving average that forecasts a generation's length.
@@ -83,7 +83,7 @@ class Scheduler(Generic[Task]):
         # then a search of the tree would miss it.
         self._kept: dict[tuple[int, ...], RadixNode] = {}
         # A moving average of the lengths of finished generations.
-        self._forecast_tokens = float(_LEAST_CHUNK)
+        self._forecast_tokens = float(_MIN_RESERVED_SLOTS)
 
     @property
     def is_idle(self) -> bool:
@@ -158,7 +158,7 @@ class Scheduler(Generic[Task]):
     def reserve(self) -> bool:
         """Reserve a slot for the next token of each decoding sequence. Return False if the KV cache runs out."""
         batch_slots = self.batch_slots
-        needs_slots = batch_slots.is_due & (batch_slots.num_spare == 0) & (batch_slots.room > 0)
+        needs_slots = batch_slots.needs_decode & (batch_slots.num_spare == 0) & (batch_slots.room > 0)
         for batch_slot in np.flatnonzero(needs_slots).tolist():
             while not self.cache.slots.num_free:
                 if not self._drop_idle_prefix():
@@ -173,8 +173,8 @@ class Scheduler(Generic[Task]):
     def schedule(self) -> tuple[Step, list[Sequence[Task]]]:
         """Return the next step, and the sequences whose newest token it computes, in the order of their logits.
 
-        The caller must then pass each of those to `BatchSlots.extend`, `deepen` or `finish`. `reserve` must have
-        succeeded since any sequence was last extended. The step is empty if no sequence can run yet.
+        The caller must then pass each of those to `BatchSlots.extend`, `queue_layers_after_exit` or `finish`.
+        `reserve` must have succeeded since any sequence was last extended. The step is empty if none can run yet.
         """
         stage = AFTER_EXIT if self._prefilling[AFTER_EXIT] else FIRST_STAGE
         num_to_compute: dict[RadixNode, int] = {}
@@ -183,7 +183,7 @@ class Scheduler(Generic[Task]):
         ready = self._speculating
         self._speculating = []
         for sequence in ready:
-            self.batch_slots.is_due[sequence.batch_slot] = False
+            self.batch_slots.needs_decode[sequence.batch_slot] = False
             for node in _tail_and_draft_nodes(sequence):
                 num_to_compute[node] = 1
         num_to_read = dict(num_to_compute)
@@ -216,7 +216,7 @@ class Scheduler(Generic[Task]):
         decoding_sequences = self.batch_slots.sequences[decoding_batch_slots].tolist()
         return step, decoding_sequences + ready
 
-    def deepen(self, sequence: Sequence[Task]) -> None:
+    def queue_layers_after_exit(self, sequence: Sequence[Task]) -> None:
         """Queue a sequence for the layers after the early exit. Shared tokens go through those layers only once."""
         self.batch_slots.sync(sequence)
         self._prefilling[AFTER_EXIT].append(sequence)
@@ -313,7 +313,7 @@ class Scheduler(Generic[Task]):
         self.num_preemptions += 1
         victim.was_preempted = True
         for stream in victim.with_companion:
-            if self.batch_slots.is_due[stream.batch_slot]:
+            if self.batch_slots.needs_decode[stream.batch_slot]:
                 self.batch_slots.sync(stream)
             else:
                 self._prefilling[FIRST_STAGE].remove(stream)
@@ -327,7 +327,7 @@ class Scheduler(Generic[Task]):
         if sequence.is_pruned:  # It has all the slots that it will ever need.
             return False
         streams = sequence.with_companion
-        is_decoding = all(self.batch_slots.is_due[stream.batch_slot] for stream in streams)
+        is_decoding = all(self.batch_slots.needs_decode[stream.batch_slot] for stream in streams)
         return is_decoding or all(stream in self._prefilling[FIRST_STAGE] for stream in streams)
 
     def _turn_into_prompt(self, sequence: Sequence[Task]) -> None:
@@ -508,7 +508,7 @@ class Scheduler(Generic[Task]):
 
 def _chunk_size(num_written: int, room: int) -> int:
     """Return how many slots to reserve at once. Chunks grow with the generation, so a long one needs few nodes."""
-    return min(max(num_written // _CHUNK_DIVISOR, _LEAST_CHUNK), room)
+    return min(max(num_written // _CHUNK_DIVISOR, _MIN_RESERVED_SLOTS), room)
 
 
 def _private_node(parent: RadixNode, tokens: list[int], origin: Any) -> RadixNode:

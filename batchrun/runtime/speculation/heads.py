@@ -17,7 +17,7 @@ from torch import Tensor
 
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.models.decoder import Decoder
-from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
+from batchrun.runtime.models.single_file.owners_code import ModelCodeNetwork
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
@@ -74,14 +74,14 @@ class DraftHeads:
             level = _add_level(draft, level, tokens, probabilities)
 
 
-class OwnersHeads(DraftHeads):
+class ModelCodeHeads(DraftHeads):
     """The heads of a model that is run by its author's own Python code (--model-code).
 
     That code can compute the heads' logits only in a forward pass without its KV cache. So `gives_heads`, which selects
     that kind of pass, is set only while drafts are wanted.
     """
 
-    def __init__(self, network: OwnersNetwork) -> None:
+    def __init__(self, network: ModelCodeNetwork) -> None:
         # That code runs one sequence at a time, so it can verify only a chain of tokens and not a tree.
         super().__init__(network.head_logits, width=1)
         self._network = network

@@ -17,7 +17,7 @@ from batchrun.runtime.models.decoder import Decoder, decoder_with
 from batchrun.runtime.models.families import FAMILIES
 from batchrun.runtime.models.features import has_recurrent_layers, supports
 from batchrun.runtime.models.network import Network
-from batchrun.runtime.models.single_file.owners_code import OwnersNetwork
+from batchrun.runtime.models.single_file.owners_code import ModelCodeNetwork
 from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
@@ -69,14 +69,14 @@ def _load_drafter(
     load_config: LoadConfig, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
 ) -> Drafter:
     method = str(load_config.options.speculate)
-    # An `OwnersNetwork` is a model run by its author's code (--model-code). One that `writes_itself` must use its own
-    # decoding loop, and is refused by the `can_share` check below.
-    if isinstance(network, OwnersNetwork) and not network.writes_itself:
+    # A `ModelCodeNetwork` is a model run by its author's code (--model-code). If it has its own decoding loop, the
+    # `can_share` check below refuses it.
+    if isinstance(network, ModelCodeNetwork) and not network.has_own_decoding_loop:
         if method != "mtp" or load_config.draft or not network.net.mtp_heads:
             raise Refusal(
                 "a --model-code checkpoint can speculate only with mtp, on heads of its own and with no --draft"
             )
-        return heads.OwnersHeads(network)
+        return heads.ModelCodeHeads(network)
     if not network.can_share:
         raise Refusal(f"--speculate cannot serve this {config.family} model: its cache cannot be wound back")
     if method == "ngram":

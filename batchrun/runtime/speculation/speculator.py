@@ -70,7 +70,7 @@ class _Trace:
 class Speculator(Speculation):
     """Implements the engine's speculation hooks.
 
-    In each step the engine calls `begin_step`, `add_branches`, `rows_to_verify`, `verify` and `end_step`, in order.
+    In each step the engine calls `begin_step`, `add_draft_tokens`, `rows_to_verify`, `verify` and `end_step`, in order.
     """
 
     def __init__(self, name: str, drafter: Drafter, pacer: Pacer, trace: Path | None) -> None:
@@ -107,7 +107,7 @@ class Speculator(Speculation):
     def begin_step(self) -> bool:
         """Return whether this step has drafts, in which case it needs every generation's newest token on the host."""
         # A batch slot "is due" if its newest token is waiting for a decoding step.
-        self._batch_size = int(self._branches.scheduler.batch_slots.is_due.sum())
+        self._batch_size = int(self._branches.scheduler.batch_slots.needs_decode.sum())
         self._num_decoding_rows = self._batch_size
         self._num_new_tokens = self._batch_size
         self._slot_moves = []
@@ -118,7 +118,7 @@ class Speculator(Speculation):
             self.drafter.fill({})  # An empty dict tells the drafter that speculation is paused.
         return self._is_drafting
 
-    def add_branches(self) -> None:
+    def add_draft_tokens(self) -> None:
         """Have the drafter fill a draft for each decoding generation, and hand the tokens to the scheduler."""
         if not self._is_drafting:
             return
@@ -126,7 +126,7 @@ class Speculator(Speculation):
         self._drafts = self._empty_drafts()
         self.drafter.fill(self._drafts)
 
-        self._num_decoding_rows = int(scheduler.batch_slots.is_due.sum())
+        self._num_decoding_rows = int(scheduler.batch_slots.needs_decode.sum())
         # The scheduler's token ids have this bit set if they are computed with an adapter. It is 0 without one.
         adapter_mark = self._branches.adapter_mark
         for branch, draft in self._drafts.items():
@@ -203,7 +203,7 @@ class Speculator(Speculation):
     def _empty_drafts(self) -> dict[Branch, Draft]:
         """Return an empty draft for each decoding generation that has spare KV cache slots for draft tokens."""
         scheduler = self._branches.scheduler
-        decoding = scheduler.batch_slots.sequences[scheduler.batch_slots.is_due]
+        decoding = scheduler.batch_slots.sequences[scheduler.batch_slots.needs_decode]
         drafts = {}
         for sequence in decoding:
             branch = sequence.task

@@ -14,7 +14,7 @@ from batchrun.core import values
 from batchrun.core.requests import GOLD_FIELDS
 from batchrun.manifests.extras.images import IMAGE_NAME, images_in
 from batchrun.manifests.extras.options import OPTION_LISTS, option_columns
-from batchrun.manifests.extras.passages import is_unseen_text, names_passage
+from batchrun.manifests.extras.passages import is_passage_column, is_unseen_text
 from batchrun.manifests.extras.settings import tools_in
 from batchrun.manifests.record import folded
 
@@ -201,7 +201,7 @@ def _text_columns(columns: Columns, has_own_questions: bool) -> list[str]:
     texts = []
     for column, cells in harmless.items():
         # With nothing shown, `is_unseen_text` just tests that some cell is more than a number or a short identifier.
-        is_passage = names_passage(name_of(column)) and is_unseen_text(cells, shown="")
+        is_passage = is_passage_column(name_of(column)) and is_unseen_text(cells, shown="")
         if is_prose(cells) or is_passage:
             texts.append(column)
     if texts or has_own_questions:

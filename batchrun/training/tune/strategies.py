@@ -34,7 +34,7 @@ def task_of(job: Job) -> Task:
     return job.task_content
 
 
-def without_fits(job: Job) -> Job:
+def prepare_for_tuning(job: Job) -> Job:
     """Prepare a job for tuning. Remove its linear probes (`head`), which may have been fitted on another model.
 
     Also move the job-wide `_STRATEGY_SETTINGS` into each decision, so that each question can be tuned independently.

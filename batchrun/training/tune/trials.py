@@ -172,8 +172,8 @@ class Trial:
         table = pa.Table.from_pylist(rows, _PROBABILITIES_SCHEMA)
         plain = _predictions_in(table, list(answers))
         # The prior corrects a bias towards an option's position. That is meaningful only if all rows have the same
-        # options, or if the model answers with a letter, which it does when `scoring` is not set.
-        is_scored_by_letter = "scoring" not in question.settings
+        # options, or if the model answers with a letter.
+        is_scored_by_letter = question.settings.get("scoring", "letter") == "letter"
         can_use_prior = self.rows.has_fixed_options or is_scored_by_letter
         if not can_use_prior:
             return {PLAIN: plain}

@@ -15,7 +15,7 @@ from batchrun.core.errors import Refusal
 from batchrun.jobs import console
 from batchrun.jobs.command_line import job_from
 from batchrun.jobs.job import Job
-from batchrun.jobs.resume.model_identity import load_config_for, model_facts
+from batchrun.jobs.resume.model_identity import facts_for_probes, load_config_for
 from batchrun.jobs.session import Session
 from batchrun.quality.gold import Gold
 from batchrun.quality.graded import count_of
@@ -29,7 +29,7 @@ from batchrun.runtime.models.features import supports
 from batchrun.training.tune.costs import estimate_costs, skip_expensive
 from batchrun.training.tune.gold_rows import GoldRows, gold_questions
 from batchrun.training.tune.halving import Contest
-from batchrun.training.tune.strategies import task_of, without_fits
+from batchrun.training.tune.strategies import prepare_for_tuning, task_of
 from batchrun.training.tune.trials import PendingRequest
 from batchrun.training.tune.writing import TunedTask
 
@@ -56,7 +56,8 @@ def tune_task(
         task = task_of(job).with_settings(gold_as=gold.read_as)
         job = job_from({"gold_as": gold.read_as}, job).with_task(task)
     tuned_task = TunedTask(job, target, gold_files)  # This checks the target before any expensive work.
-    job = without_fits(job)  # This removes existing probes, and moves job-wide strategy settings into the questions.
+    # This removes existing probes, and moves job-wide strategy settings into the questions.
+    job = prepare_for_tuning(job)
     rows_by_question, comparisons = _find_gold_rows(job, gold, skips_unmatched)
 
     load_config = load_config_for(job, folder=None)
@@ -76,7 +77,7 @@ def tune_task(
             examples_file = Path(scratch, f"{number}.jsonl")
             compared = comparisons[rows.question_id]
             contests.append(Contest(job, rows, compared, depths=depths, examples_file=examples_file))
-        session = Session(job, console.warn, replace(load_config, head_depths=depths))
+        session = Session(job, console.warn, replace(load_config, probe_depths=depths))
         estimate_costs(contests, session.engine.renderer)
         for contest in contests:
             skip_expensive(contest, max_cost)
@@ -84,7 +85,7 @@ def tune_task(
 
         winners = {contest.rows.question_id: contest.finish() for contest in contests}
         tuning = Tuning(job.model, list(comparisons.values()))
-        tuned_task.write(job, winners, model_facts(session.identity.model), tuning)
+        tuned_task.write(job, winners, facts_for_probes(session.identity.model), tuning)
     return tuning
 
 

@@ -4,7 +4,7 @@ A "step" is one forward pass, with a "row" for each token. A "segment" is a rang
 attends to. The attention kernel cuts the segments into "pieces", each a block of queries against a block of keys, which
 it computes in parallel. `group` is the number of query heads that share a KV head.
 
-`quick(n, cases)` marks all but the first n cases as slow.
+`slow_after(n, cases)` marks all but the first n cases as slow.
 """
 
 import inspect
@@ -21,7 +21,7 @@ import torch
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.runtime.kernels import selection
-from batchrun.runtime.kernels.plain import NO_WINDOW, USUAL, PlainKernels
+from batchrun.runtime.kernels.plain import DEFAULT_NONLINEARITIES, NO_WINDOW, PlainKernels
 from batchrun.runtime.kernels.triton import attention, delta, pieces, product, rowwise, sampling
 from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
 from batchrun.runtime.models.config import read_config
@@ -44,7 +44,7 @@ from tests.runtime.kernels.test_products import (
 )
 from tests.runtime.test_decoding import assert_filters_are_right, assert_random_bits_are_numpys
 from tests.support import torch_signatures
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
@@ -57,14 +57,14 @@ def on_any_gpu(test):
     return pytest.mark.gpu(test) if HAS_GPU else test
 
 
-def triton_kernels(heads=(1, 1, 16), dtype=torch.float32, nonlinearities=USUAL):
+def triton_kernels(heads=(1, 1, 16), dtype=torch.float32, nonlinearities=DEFAULT_NONLINEARITIES):
     """Return the kernels. `heads` is the tuple (query heads, KV heads, head size)."""
     # `Card` describes the GPU. The interpreter gets a made-up one.
     card = Card.of(DEVICE) if HAS_GPU else Card(capability=9, processors=4)
     return TritonKernels(DEVICE, dtype, card, heads, nonlinearities)
 
 
-def assert_step_is_right(step, heads, window=NO_WINDOW, nonlinearities=USUAL):
+def assert_step_is_right(step, heads, window=NO_WINDOW, nonlinearities=DEFAULT_NONLINEARITIES):
     torch.manual_seed(0)
     query_heads, kv_heads, dim = heads
     cache = torch.randn(2, kv_heads, 3000, dim)
@@ -76,7 +76,7 @@ def assert_step_is_right(step, heads, window=NO_WINDOW, nonlinearities=USUAL):
 
 
 @on_any_gpu
-@pytest.mark.parametrize("dtype", quick(1 if HAS_GPU else 0, [HALF_PRECISION, torch.float32]))
+@pytest.mark.parametrize("dtype", slow_after(1 if HAS_GPU else 0, [HALF_PRECISION, torch.float32]))
 def test_attention_on_random_trees(dtype):
     num_seeds = 4 if HAS_GPU or dtype == torch.float32 else 1  # The interpreter is slow.
     assert_attention_is_right(partial(triton_kernels, dtype=dtype), num_seeds, dims=(64, 256, 128, 24))
@@ -159,7 +159,7 @@ def test_row_operations_with_a_gelu_gate():
 
 
 @on_any_gpu
-@pytest.mark.parametrize("dtype", quick(1, DTYPES))
+@pytest.mark.parametrize("dtype", slow_after(1, DTYPES))
 def test_quantised_products(dtype):
     kernels = triton_kernels(dtype=dtype)
     assert_quantised_products_are_right(kernels, 16 if HAS_GPU else 8, row_counts=(0, 5, 70), depths=(64, 136))
@@ -167,7 +167,7 @@ def test_quantised_products(dtype):
 
 
 @on_any_gpu
-@pytest.mark.parametrize("dtype", quick(1, DTYPES))
+@pytest.mark.parametrize("dtype", slow_after(1, DTYPES))
 def test_experts(dtype):
     kernels = triton_kernels(dtype=dtype)
     cases = [
@@ -214,7 +214,7 @@ def pretend_prefill_takes(monkeypatch, our_seconds, flash_seconds):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a stand-in takes the place of flash attention")
-@pytest.mark.parametrize(("flash_seconds", "is_adopted"), quick(1, [(0.5, True), (0.95, False)]))
+@pytest.mark.parametrize(("flash_seconds", "is_adopted"), slow_after(1, [(0.5, True), (0.95, False)]))
 def test_flash_attention_is_used_for_prefill_only_if_it_is_clearly_faster(
     tiny_model, monkeypatch, flash_seconds, is_adopted
 ):

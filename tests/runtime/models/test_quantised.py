@@ -1,6 +1,6 @@
 """Compares batchrun on quantised checkpoints with transformers on the dequantised ("dense") weights.
 
-`quick(n, cases)` marks all but the first n cases as slow. The `split` of `to_gguf` is llama.cpp's name for the
+`slow_after(n, cases)` marks all but the first n cases as slow. The `split` of `to_gguf` is llama.cpp's name for the
 pre-tokenizer, and "mystery" is one that batchrun does not know.
 """
 
@@ -25,7 +25,7 @@ from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from benchmarks.quantise import to_compressed_tensors, to_gguf
 from tests.runtime.test_accuracy import FAMILIES, assert_bf16_rule
 from tests.support import quantised
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.engines import RememberingReference, assert_matches_transformers, engine_of, mixed_queries
 from tests.support.models import edit_json, save_model
 
@@ -52,7 +52,7 @@ def with_weights(source, target, weights, **config):
 
 @pytest.mark.parametrize(
     ("preset", "changes"),
-    quick(
+    slow_after(
         2,
         [
             ("W4A16_ASYM", {"group_size": 32}),
@@ -132,7 +132,9 @@ def test_an_unsupported_scheme_is_named_in_the_refusal(config, named, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "kind"),
-    quick(2, [("llama-3", "Q4_0"), ("qwen3-moe", "Q8_0"), ("qwen2", "Q4_1"), ("mixtral", "Q5_1"), ("qwen3", "BF16")]),
+    slow_after(
+        2, [("llama-3", "Q4_0"), ("qwen3-moe", "Q8_0"), ("qwen2", "Q4_1"), ("mixtral", "Q5_1"), ("qwen3", "BF16")]
+    ),
 )
 def test_a_gguf_file_matches_its_dense_weights(family, kind, tmp_path):
     shape = FAMILIES[family] | WIDE | {"shard_size": "1GB"}

@@ -16,7 +16,7 @@ from batchrun.checkpoints.digests import tokenizer_digest
 from batchrun.core.errors import Refusal
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs.command_line import job_from
-from batchrun.jobs.plan import PIN
+from batchrun.jobs.plan import MODEL_IDENTITY_PIN
 from batchrun.jobs.resume.model_identity import initial_model_identity, load_config_for
 from batchrun.runtime.kinds import render
 from batchrun.runtime.prompts.tekken import TEKKEN_PATTERN
@@ -96,10 +96,10 @@ def test_the_templates_end_of_turn_ends_a_reply_though_no_file_lists_it(model):
     renderer = renderer_of(model)
     assert renderer.eos_token_ids == {0}
     (chat_prompt,) = render(renderer, ask("the"))
-    # `more_ends` holds the tokens that end this prompt's reply, besides EOS.
-    assert chat_prompt.more_ends == {renderer.tokenizer.token_to_id("<|im_end|>")}
+    # `extra_end_token_ids` holds the tokens that end this prompt's reply, besides EOS.
+    assert chat_prompt.extra_end_token_ids == {renderer.tokenizer.token_to_id("<|im_end|>")}
     (raw_prompt,) = render(renderer, ask("the", raw=True))
-    assert not raw_prompt.more_ends
+    assert not raw_prompt.extra_end_token_ids
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_an_output_stays_valid_when_unneeded_files_are_downloaded_later(snapshot
     output = OutputFolder(tmp_path / "results")
     job = job_from({"manifest": [], "model": "owner/tiny", "output": output.path})
     # Record the model identity in the output folder, as a first run would.
-    identity = output.pin(PIN, initial_model_identity(load_config_for(job, output), "fp32"))
+    identity = output.pin(MODEL_IDENTITY_PIN, initial_model_identity(load_config_for(job, output), "fp32"))
 
     (snapshot / "merges.txt").write_text("t h")
     assert initial_model_identity(load_config_for(job, output), "fp32") == identity

@@ -20,7 +20,7 @@ from batchrun.core.errors import Refusal
 from batchrun.runtime.scheduling.tree import ROOT
 from batchrun.runtime.speculation.draft import Draft
 from tests.runtime.models.test_owners_code import engine_in, save_quazimoto
-from tests.support.cases import quick
+from tests.support.cases import slow_after
 from tests.support.command import run_command
 from tests.support.engines import Reference
 from tests.support.models import SHAPE, VOCABULARY, prose, save_model
@@ -419,7 +419,7 @@ def patterned_requests(numbers):
     return [{"id": number, "prompt": prose(number, 4), "regex": "(the rent ){9}"} for number in numbers]
 
 
-@pytest.mark.parametrize("kind", quick(1, ["mtp", "medusa"]))
+@pytest.mark.parametrize("kind", slow_after(1, ["mtp", "medusa"]))
 @pytest.mark.slow
 def test_heads_trained_on_a_jobs_results_are_accepted_on_other_prompts(job, kind, tmp_path, warm_workers):
     training_requests = patterned_requests(range(40))

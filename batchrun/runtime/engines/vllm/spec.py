@@ -139,7 +139,9 @@ class VllmSpec(EngineSpec):
     has_cpu_ranks = True
     refuses_requests = True
 
-    def refuse_job(self, load_config: LoadConfig, precision: str, defaults: Mapping[str, Any], is_to_run: bool) -> None:
+    def refuse_job(
+        self, load_config: LoadConfig, precision: str, defaults: Mapping[str, Any], requires_installed: bool
+    ) -> None:
         conflict = next(_conflicts_of_job(load_config, precision, defaults), None)
         if conflict:
             what, hint = conflict
@@ -149,7 +151,7 @@ class VllmSpec(EngineSpec):
             alternative = _RESERVED_ARGUMENTS[reserved[0]]
             remedy = f"use {alternative}" if alternative else "remove it"
             raise Refusal(f"--engine-option {reserved[0]}: batchrun sets it; {remedy}")
-        if is_to_run and find_spec("vllm") is None:
+        if requires_installed and find_spec("vllm") is None:
             raise Refusal(f"--engine vllm needs vLLM: pip install 'vllm=={RELEASE}.*'")
 
     def refusal_of(self, query: Query) -> RowError | None:

@@ -21,7 +21,16 @@ from triton import cdiv, next_power_of_2
 from batchrun.runtime.config import DeltaShape, Nonlinearities
 from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.merge import Merge
-from batchrun.runtime.kernels.plain import USUAL, Attention, Experts, HeadNorms, Linear, Placement, PlainKernels, Weight
+from batchrun.runtime.kernels.plain import (
+    DEFAULT_NONLINEARITIES,
+    Attention,
+    Experts,
+    HeadNorms,
+    Linear,
+    Placement,
+    PlainKernels,
+    Weight,
+)
 from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.kernels.triton import attention, delta, pieces, rowwise, sampling
 from batchrun.runtime.kernels.triton.stack import Routes, Stack, can_stack
@@ -114,7 +123,7 @@ class TritonKernels(PlainKernels):
         dtype: torch.dtype,
         card: Card,
         heads: tuple[int, int, int],
-        nonlinearities: Nonlinearities = USUAL,
+        nonlinearities: Nonlinearities = DEFAULT_NONLINEARITIES,
     ) -> None:
         """Choose the block sizes for a model. `heads` is (number of query heads, number of KV heads, head size)."""
         super().__init__(device, dtype, nonlinearities)

@@ -76,7 +76,7 @@ class Stack:
             self._offsets = self._scales if stacked.offsets is None else stacked.offsets.contiguous()
             self._code_name = _CODE_NAMES[stacked.codes.dtype]
             # A group size of 0 tells the kernel to apply one scale per output, after the sum.
-            self._group = 0 if stacked.is_by_output else stacked.group
+            self._group = 0 if stacked.has_per_output_scale else stacked.group
             self._has_offsets = stacked.offsets is not None
             self._step = _step_for(stacked)
 

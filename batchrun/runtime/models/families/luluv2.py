@@ -111,8 +111,8 @@ class Lulu(Family):
         assert isinstance(checkpoint, FileCheckpoint)
         precision = PRECISIONS[load_config.precision]
         content = load_pickled(checkpoint.file, checkpoint.refusal)
-        # With `is_free_form`, the tensors that are present, not the config, decide details such as biases.
-        weights = Weights(in_memory(base_tensors(content)), precision, checkpoint.refusal, is_free_form=True)
+        # With `layout_follows_tensors`, the tensors that are present, not the config, decide details such as biases.
+        weights = Weights(in_memory(base_tensors(content)), precision, checkpoint.refusal, layout_follows_tensors=True)
         self._second_pass = None  # This holds the second pass's weights until `load_rest` uses them.
         if checkpoint.passes != 1:
             self._second_pass = _second_pass_weights(checkpoint, content, precision)

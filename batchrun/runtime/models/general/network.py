@@ -53,7 +53,7 @@ class GeneralNetwork:
     features: frozenset[Feature] = frozenset()
     state_bytes = 0  # No recurrent state is cached.
     can_run_ahead = False  # Each forward pass needs the previous one's sampled tokens on the host.
-    writes_itself = False  # The engine runs the decoding loop, not the model.
+    has_own_decoding_loop = False  # The engine runs the decoding loop, not the model.
 
     @torch.inference_mode()
     def __init__(

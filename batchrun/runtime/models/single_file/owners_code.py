@@ -104,7 +104,7 @@ class _Progress(NamedTuple):
     past: Any  # The owner's cache after those tokens, or for a hybrid, the token ids that its loop last returned.
 
 
-class OwnersNetwork:
+class ModelCodeNetwork:
     """A Network (see `models/network.py`) that calls the owner's code.
 
     The owner's KV cache is opaque, so sequences cannot share it, and batchrun's cache holds only token ids.
@@ -126,7 +126,7 @@ class OwnersNetwork:
         self.head_kernels = PlainKernels(device, dtype)
         self.name = f"model-code {str(dtype).removeprefix('torch.')}"
         content = load_pickled(checkpoint.file, checkpoint.refusal)
-        self.writes_itself = _is_hybrid(content)
+        self.has_own_decoding_loop = _is_hybrid(content)
         try:
             self.net = _build(checkpoint, content).to(device, dtype).eval().requires_grad_(False)
         except Exception as error:  # The owner's code can raise anything.
@@ -187,7 +187,7 @@ class OwnersNetwork:
 
         `past` is that cache for all but the last token, or None.
         """
-        if self.writes_itself:
+        if self.has_own_decoding_loop:
             logits = self.net(self._batch_of(token_ids))[0]
             return logits[0, -count:], None
         if self.gives_heads:

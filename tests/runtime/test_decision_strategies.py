@@ -142,7 +142,7 @@ def last_normed_state(reference, token_ids, depth):
 def test_a_probe_reads_its_layer_and_later_layers_run_only_for_other_queries(family, depth, tmp_path):
     reference = Reference(save_model(tmp_path, family, num_hidden_layers=4))
     probe = random_probe(depth)
-    engine = engine_of(tmp_path, heads=(probe,), head_depths=(depth,))
+    engine = engine_of(tmp_path, heads=(probe,), probe_depths=(depth,))
     probed_query = decision(0, head=Probe(probe.sha256, (depth,)))
     plain_query = decision(0)
 
@@ -161,7 +161,7 @@ def test_a_probe_reads_its_layer_and_later_layers_run_only_for_other_queries(fam
 
 def test_a_model_that_runs_through_transformers_refuses_a_probe(tmp_path):
     with pytest.raises(Refusal, match="a fitted head"):
-        engine_of(save_model(tmp_path, "gpt_neox"), heads=(random_probe(1),), head_depths=(1,))
+        engine_of(save_model(tmp_path, "gpt_neox"), heads=(random_probe(1),), probe_depths=(1,))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
@@ -180,9 +180,9 @@ def test_answers_with_prefix_reuse_equal_those_without(family, tmp_path):
     queries = [decision(seed, **strategy) for strategy in strategies for seed in range(2)]
     folder = save_model(tmp_path, family)
 
-    cached_answers = answer_all(engine_of(folder, heads=(probe,), head_depths=(1,), step_tokens=96), queries)
+    cached_answers = answer_all(engine_of(folder, heads=(probe,), probe_depths=(1,), step_tokens=96), queries)
     # With execution="full", every prompt is computed in full, and no prefix is reused.
-    full_answers = answer_all(engine_of(folder, heads=(probe,), head_depths=(1,), execution="full"), queries)
+    full_answers = answer_all(engine_of(folder, heads=(probe,), probe_depths=(1,), execution="full"), queries)
 
     for cached, full in zip(cached_answers, full_answers, strict=True):
         assert cached.probabilities == pytest.approx(full.probabilities, abs=1e-4)

@@ -9,12 +9,9 @@ needs a line in `io/schema.py`, and a field of `Answer` in `core/requests.py`.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batchrun.core.settings.table import options_in
-
-if TYPE_CHECKING:
-    from batchrun.core.requests import Query
 
 # The values of the results' `kind` column for the built-in kinds.
 GENERATION = "generation"
@@ -31,7 +28,7 @@ class RequestKind:
     # The class that makes its prompts and its answer, as "module:Class". Only an engine imports it.
     implementation: str
     # Whether a record selects this kind explicitly by its key in `KINDS`, as in {"kind": "logprob"}. Otherwise the kind
-    # is inferred from the record's fields: see `kind_asked_by` and `kind_of`.
+    # is inferred from the record's fields: see `kind_asked_by` and `Query.kind`.
     is_named: bool = True
     # The INPUT_FIELDS that it accepts. A record that selects the kind explicitly and has any other gets an error.
     inputs: Collection[str]
@@ -116,16 +113,3 @@ def kind_asked_by(fields: Mapping[str, Any]) -> RequestKind:
     if "choices" in fields:
         return KINDS["letter"]
     return KINDS["generation"]
-
-
-def kind_of(query: "Query") -> str:
-    """Return the key of a query's entry in KINDS."""
-    if query.named_kind:
-        return query.named_kind
-    if not query.choices:
-        return "generation"
-    if query.primitive:
-        return "typed"
-    if query.question_type == "multi_label":
-        return "multi_label"
-    return query.settings.scoring

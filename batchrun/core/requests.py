@@ -14,7 +14,7 @@ import msgspec
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest
 
 from batchrun.core.errors import RowError
-from batchrun.core.kinds import KINDS, kind_of
+from batchrun.core.kinds import KINDS
 from batchrun.core.settings.table import Settings
 
 # Keys that batchrun itself adds to a row's metadata.
@@ -145,12 +145,20 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def kind(self) -> str:
         """The query's key in `KINDS`, such as "generation" or "letter"."""
-        return kind_of(self)
+        if self.named_kind:
+            return self.named_kind
+        if not self.choices:
+            return "generation"
+        if self.primitive:
+            return "typed"
+        if self.question_type == "multi_label":
+            return "multi_label"
+        return self.settings.scoring
 
     @property
     def generates(self) -> bool:
         """Whether the answer is generated token by token, rather than read from a forward pass over the prompt."""
-        return KINDS[kind_of(self)].generates
+        return KINDS[self.kind].generates
 
     @property
     def writes(self) -> bool:

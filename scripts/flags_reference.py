@@ -60,7 +60,7 @@ def _setting_row(flag: Flag, option: Option) -> list[str]:
         meaning += f" Needs {OPTIONS[option.needs].flag}."
     if option.conflicts:
         meaning += f" Not with {' or '.join(OPTIONS[other].flag for other in option.conflicts)}."
-    in_a_record = "yes" if option.in_records else ""
+    in_a_record = "yes" if option.is_record_field else ""
     return [_usage(flag), name, in_a_record, _markdown(flag.default_text or ""), _markdown(meaning)]
 
 

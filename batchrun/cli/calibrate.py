@@ -50,7 +50,7 @@ def calibrate(
     import msgspec
 
     from batchrun.quality.calibration import calibration_lines
-    from batchrun.results.judging import calibrate_output
+    from batchrun.results.grading import calibrate_output
 
     folder = output_folder(flags)
     gold = pop_gold(flags)

@@ -19,7 +19,7 @@ from batchrun.jobs.job import Job
 
 if TYPE_CHECKING:
     from batchrun.io.folder import OutputFolder
-    from batchrun.quality.gold import Gold
+    from batchrun.quality.gold import GoldReader
 
 ERROR_ROWS_STATUS = 3  # The exit status of a command that completed, but with error rows.
 
@@ -60,19 +60,19 @@ def input_flags(flags: dict[str, Any]) -> dict[str, Any]:
     return {"manifest": flags["manifest"], "task": flags["task"]}
 
 
-def pop_gold(flags: dict[str, Any], make_job: Callable[[dict[str, Any]], Job] = job_from_last_run) -> "Gold":
+def pop_gold(flags: dict[str, Any], make_job: Callable[[dict[str, Any]], Job] = job_from_last_run) -> "GoldReader":
     """Remove --gold, --gold-as and --gold-file from `flags`, and return the gold values that they describe.
 
     `make_job` builds the job from the remaining flags. It is called only to match a --gold-file to the job's rows.
     """
-    from batchrun.quality.gold import Gold
+    from batchrun.quality.gold import GoldReader
     from batchrun.results.review import read_gold_files
 
     fields = flags.pop("gold")
     read_as = flags.pop("gold_as")
     paths = flags.pop("gold_file")
     from_files = read_gold_files(paths, make_job(flags)) if paths else {}
-    return Gold(fields, read_as, from_files)
+    return GoldReader(fields, read_as, from_files)
 
 
 def print_result(summary: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:

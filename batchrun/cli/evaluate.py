@@ -20,7 +20,7 @@ from batchrun.cli.help import Command
 def evaluate(compare: Path | None, by: str | None, skip_unmatched: bool, as_json: bool, **flags: Any) -> int:
     """Measure the answers against a gold field."""
     from batchrun.quality.evaluation import evaluation_lines
-    from batchrun.results.judging import evaluate_output
+    from batchrun.results.grading import evaluate_output
 
     other = other_output_folder(compare)
     folder = output_folder(flags)

@@ -28,8 +28,8 @@ class OutcomeBatch(msgspec.Struct, gc=False):
         """Return these answers and errors as columns."""
         as_tuple = msgspec.structs.astuple
         rows = [as_tuple(outcome) if type(outcome) is Answer else _NO_ANSWER for outcome in outcomes]
-        # Transpose the rows. The outer zip is not strict because an empty batch transposes to no columns at all.
-        all_columns = zip(Answer.__struct_fields__, zip(*rows, strict=True), strict=False)
+        transposed = zip(*rows, strict=True)
+        all_columns = zip(Answer.__struct_fields__, transposed, strict=False)  # An empty batch gives no columns.
         return cls(
             num_rows=len(outcomes),
             columns={name: values for name, values in all_columns if not _is_all_none(values)},

@@ -24,19 +24,19 @@ def blank_job() -> Job:
     return Job((), model=os.environ.get("BATCHRUN_MODEL") or DEFAULT_MODEL)
 
 
-def job_from(given: Mapping[str, Any], earlier: Job | None = None, label: str = "{flag}") -> Job:
-    """Validate the settings in `given`, and build a job from them.
+def job_from(raw_settings: Mapping[str, Any], base_job: Job | None = None, label: str = "{flag}") -> Job:
+    """Validate the settings in `raw_settings`, and build a job from them.
 
-    Precedence: `given`, then the task file that it names, then `earlier`, then the defaults.
+    Precedence: `raw_settings`, then the task file that it names, then `base_job`, then the defaults.
 
     `label` is the format string with which error messages name a setting. It may use {flag} and {name}.
     """
-    explicit = _checked_settings(given, label)
+    explicit = _checked_settings(raw_settings, label)
     settings = _settings_from_task(explicit) | explicit
-    if earlier is None and "manifest" not in settings:
+    if base_job is None and "manifest" not in settings:
         raise Refusal("give --manifest FILE; see batchrun --help")
-    base = earlier or blank_job()
-    _refuse_conflicts(new_settings=settings, all_settings=_settings_of(base) | settings)
+    base = base_job or blank_job()
+    _check_combination(new_settings=settings, all_settings=_settings_of(base) | settings)
 
     # Group the settings by the class that declares them, since each class goes into a different field of the job.
     by_owner: dict[type, dict[str, Any]] = defaultdict(dict)
@@ -44,9 +44,11 @@ def job_from(given: Mapping[str, Any], earlier: Job | None = None, label: str = 
         by_owner[OPTIONS[name].owner][name] = value
     return replace(
         base,
+        # `Settings` are those of a single request. A job holds the values for requests that state none.
         defaults=base.defaults | by_owner[Settings],
         engine=replace(base.engine, **by_owner[EngineOptions]),
         file_options=replace(base.file_options, **by_owner[FileOptions]),
+        # `Job.given` has the names of the settings that were given explicitly.
         given=tuple(sorted({*base.given, *explicit})),
         **by_owner[JobOptions],
     )
@@ -65,15 +67,16 @@ def _settings_from_task(explicit: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in task_settings.items() if not _is_overridden(name, explicit)}
 
 
-def with_task_read_again(job: Job, task: Path, given: Mapping[str, Any]) -> Job:
-    """Rebuild the job from the current task file, keeping its explicit flags and applying `given` on top."""
+def with_task_read_again(job: Job, task: Path, raw_settings: Mapping[str, Any]) -> Job:
+    """Rebuild the job from the current task file, keeping its explicit flags and applying `raw_settings` on top."""
     kept_settings = {}
     for name, value in _settings_of(job).items():
         came_from_task = job.task is not None and name not in job.given
-        conflicts_with_task = name in OPTIONS["task"].conflicts
+        conflicts_with_task = name in OPTIONS["task"].conflicts  # The task replaces --questions and its companions.
         if not (came_from_task or conflicts_with_task):
             kept_settings[name] = value
-    new_settings = {name: value for name, value in given.items() if _is_given(name, value)}
+    new_settings = {name: value for name, value in raw_settings.items() if _is_given(name, value)}
+    # The manifest and the model of the old job apply unless the task or a flag names others.
     bare_job = Job(job.manifest, model=job.model)
     return job_from(kept_settings | {"task": task} | new_settings, bare_job)
 
@@ -104,7 +107,7 @@ def _is_given(name: str, value: Any) -> bool:
         return bool(value)
     if isinstance(value, str) and not value:
         # An empty string is a real value only for per-request settings, which a manifest's records can also give.
-        return bool(OPTIONS[name].in_records)
+        return bool(OPTIONS[name].is_record_field)
     return True
 
 
@@ -112,7 +115,7 @@ def _checked_value(option: Option, value: Any, label: str) -> Any:
     """Parse and validate a setting's value. If it is invalid, raise a Refusal that names the setting by `label`."""
     name = label.format(flag=option.flag, name=option.name)
     try:
-        if option.in_records:
+        if option.is_record_field:
             # Encode only to validate: this raises if any string nested in the value has a lone Unicode surrogate.
             json.dumps(value, ensure_ascii=False, default=str).encode()
         elif option.parse and type(value) is str:
@@ -126,7 +129,7 @@ def _checked_value(option: Option, value: Any, label: str) -> Any:
         raise Refusal(f"{name}: {error}") from error
 
 
-def _refuse_conflicts(new_settings: dict[str, Any], all_settings: dict[str, Any]) -> None:
+def _check_combination(new_settings: dict[str, Any], all_settings: dict[str, Any]) -> None:
     """Raise a Refusal if a new setting requires another one that is missing, or conflicts with another one."""
     for name, value in all_settings.items():
         option = OPTIONS[name]
@@ -138,7 +141,7 @@ def _refuse_conflicts(new_settings: dict[str, Any], all_settings: dict[str, Any]
             is_either_new = is_new or other in new_settings
             if are_both_set and is_either_new:
                 conflict = f"{OPTIONS[other].flag} cannot be honoured together with {option.flag}"
-                reason = f", since {option.because}" if option.because else ""
+                reason = f", since {option.conflict_reason}" if option.conflict_reason else ""
                 raise Refusal(f"{conflict}{reason}; give only one of them")
 
 
@@ -195,8 +198,8 @@ def _arguments_of_setting(option: Option, value: Any) -> Iterator[str]:
 
 
 def _value_as_text(option: Option, value: Any) -> str:
-    if option.show:
-        return option.show(value)
+    if option.to_text:
+        return option.to_text(value)
     if isinstance(value, dict | list | tuple | bool):
         return json.dumps(value)
     return str(value)

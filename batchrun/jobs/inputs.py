@@ -16,12 +16,15 @@ from batchrun.jobs.fetching import fetched
 from batchrun.jobs.job import Job
 from batchrun.jobs.sources import is_first_pass
 from batchrun.manifests.manifest import Manifest
-from batchrun.manifests.parser import Reading
+from batchrun.manifests.parser import ParseOptions
 from batchrun.results.passes import first_pass_table
 
 
 def open_manifest(
-    job: Job, reading: Reading | None = None, warn: Callable[[str], None] = console.warn, chain: tuple[Path, ...] = ()
+    job: Job,
+    reading: ParseOptions | None = None,
+    warn: Callable[[str], None] = console.warn,
+    chain: tuple[Path, ...] = (),
 ) -> Manifest:
     """Return the job's manifest as local files. `reading` overrides the job's own options for parsing them.
 

@@ -16,7 +16,7 @@ from batchrun.core.settings.table import EngineOptions, FileOptions, JobOptions
 from batchrun.jobs import console
 from batchrun.manifests.columns import Columns
 from batchrun.manifests.formats.compression import uncompressed_name
-from batchrun.manifests.parser import Reading
+from batchrun.manifests.parser import ParseOptions
 from batchrun.manifests.patterns import is_pattern
 from batchrun.manifests.shapes.context import short_model_name
 from batchrun.tasks.attachments import Attachments
@@ -67,7 +67,7 @@ class Job(JobOptions):
         )
 
     @cached_property
-    def reading(self) -> Reading:
+    def reading(self) -> ParseOptions:
         """The options for parsing the manifest into requests, including the task from --task or --questions."""
         reading = self._reading_without_task
         if self.task_content is not None:
@@ -80,7 +80,7 @@ class Job(JobOptions):
         return replace(reading, columns=columns)
 
     @cached_property
-    def _reading_without_task(self) -> Reading:
+    def _reading_without_task(self) -> ParseOptions:
         """The options for parsing the manifest, before the task and the id and document columns are added."""
         defaults = self.defaults
         may_cut_documents = self.task is not None or "long" in defaults
@@ -94,7 +94,7 @@ class Job(JobOptions):
         if earlier_rules and pdf == "text":
             pdf = "skip-scans"  # Earlier releases skipped scanned pages.
 
-        return Reading(
+        return ParseOptions(
             defaults=defaults,
             shard_by=self.shard_by,
             pdf=pdf,

@@ -18,7 +18,7 @@ from batchrun.jobs import records
 from batchrun.jobs.job import Job
 from batchrun.manifests.formats.files import files_below
 from batchrun.manifests.manifest import Manifest
-from batchrun.manifests.parser import Reading
+from batchrun.manifests.parser import ParseOptions
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Fields, Notation, folded
 from batchrun.tasks.task import THE_TASK, ExampleFile, Task
@@ -96,7 +96,7 @@ def document_files(job: Job) -> Iterator[Path]:
         if task and task.document_path is None:
             return
         document_of = _document_path_reader(task)
-        reading = Reading(encoding=job.encoding, header=job.columns, table=job.table, any_columns=True)
+        reading = ParseOptions(encoding=job.encoding, header=job.columns, table=job.table, any_columns=True)
         refers_to_files = task is not None  # Any task that gets here has `document_path`, so read all its records.
         manifest = Manifest(job.manifest, reading, lambda warning: None)
         for source, _, position, record in manifest.records():

@@ -19,7 +19,7 @@ from batchrun.core.stamps import Stamp, stamp_of
 from batchrun.manifests.fields import KNOWN_FIELDS
 from batchrun.manifests.formats import open_reader
 from batchrun.manifests.formats.files import files_below
-from batchrun.manifests.parser import Reading, RecordParser
+from batchrun.manifests.parser import ParseOptions, RecordParser
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Fields, Hints, Reader, Source, folded
 
@@ -45,7 +45,7 @@ _MAX_FILES_PER_WARNING = 20
 class Manifest:
     """Finds a job's input files and opens them on demand. `reading` holds the options for reading and parsing them."""
 
-    def __init__(self, patterns: Iterable[Path], reading: Reading, warn: Callable[[str], None]) -> None:
+    def __init__(self, patterns: Iterable[Path], reading: ParseOptions, warn: Callable[[str], None]) -> None:
         patterns = list(patterns)
         self.warnings: list[str] = []  # The warnings shown so far. They and `layouts` are saved with the index.
         # For each path, this caches facts that take a full pass over the file to find, such as its CSV quoting style.
@@ -111,7 +111,7 @@ class Manifest:
         digests = [_digest_of(path) for path in self.paths]
         return digests[0] if len(digests) == 1 else content_hash(digests)
 
-    def _hints_for(self, reading: Reading, folders: list[Path]) -> Hints:
+    def _hints_for(self, reading: ParseOptions, folders: list[Path]) -> Hints:
         """Collect the job's options that the file readers need."""
         used_columns = {"id"}
         for alternative_names in self.parser.required:

@@ -52,7 +52,7 @@ class Parsed(msgspec.Struct, gc=False):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParseOptions:
     """The options for reading a manifest. Together with its files, they determine its requests and their shards."""
 
     defaults: dict[str, Any] = field(default_factory=dict)  # The request settings from command-line flags.
@@ -94,7 +94,7 @@ class _LastQuery(NamedTuple):
 class RecordParser:
     """Parses the records of one manifest, in any order."""
 
-    def __init__(self, reading: Reading, warn: Callable[[str], None], needs_ids: bool) -> None:
+    def __init__(self, reading: ParseOptions, warn: Callable[[str], None], needs_ids: bool) -> None:
         """Compile the task, if there is one. With `needs_ids`, a record without an id raises Refusal."""
         self._reading = reading
         self.needs_ids = needs_ids
@@ -247,7 +247,7 @@ class RecordParser:
         )
         question_ids = set()
         for question in task.questions:
-            asked = question.trial()
+            asked = question.dummy_question()
             if asked is None:
                 continue
             request = self._request_of_task(blank_record, task.name + question.origin_suffix, asked, asked.metadata)

@@ -68,7 +68,7 @@ class Hints(NamedTuple):
     is_manifest: bool = False
     # These folders were given as manifests. The names of their subfolders may hold column values, as in `language=en`.
     folders: Collection[Path] = ()
-    earlier_defaults: bool = False  # Use the defaults of releases up to 0.3. See `Reading` in `parser.py`.
+    earlier_defaults: bool = False  # Use the defaults of releases up to 0.3. See `ParseOptions` in `parser.py`.
     earlier_rules: bool = False  # Use the laxer input checks of those releases.
 
     def layout_of(self, path: Path) -> dict[str, Any]:

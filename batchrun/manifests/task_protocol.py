@@ -21,7 +21,7 @@ class TaskQuestion(Protocol):
     def ask(self, row: Fields, notation: Notation) -> ParsedQuestion:
         """Return the question filled in for this row. If the row is invalid, the result's `error` says why."""
 
-    def trial(self) -> ParsedQuestion | None:
+    def dummy_question(self) -> ParsedQuestion | None:
         """Return the question with dummy values for its row-dependent parts, to validate before the run, or None."""
 
 

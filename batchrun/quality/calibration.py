@@ -23,7 +23,7 @@ from batchrun.core.errors import Refusal
 from batchrun.core.requests import canonical_json
 from batchrun.io.keys import strings_of
 from batchrun.quality import decisions, metrics, thresholds
-from batchrun.quality.graded import Decisions, Outcomes, Questions, count_of, outcomes_of, without_review
+from batchrun.quality.graded import Decisions, GradedQuestions, Outcomes, count_of, outcomes_of, without_review
 from batchrun.quality.metrics import Metrics
 from batchrun.quality.priors import Priors
 from batchrun.quality.temperature import best_temperature
@@ -86,7 +86,7 @@ class _Goal:
         return max(math.ceil(num_tested / self.held_out_share), _MIN_GOLD_ROWS)
 
 
-def calibrate(questions: Questions, precision: float, held_out_share: float, confidence: float) -> Calibration:
+def calibrate(questions: GradedQuestions, precision: float, held_out_share: float, confidence: float) -> Calibration:
     """Fit every question that has enough gold decisions, and pool the others into one fit.
 
     Rows that were labelled in a review are left out. They were picked as the least confident, so they say nothing about
@@ -115,7 +115,7 @@ def calibrate(questions: Questions, precision: float, held_out_share: float, con
     return Calibration(precision, fits, confidence=confidence, reviewed_rows=num_reviewed, not_fitted=not_fitted)
 
 
-def _groups_to_fit(questions: Questions) -> list[list[str | None]]:
+def _groups_to_fit(questions: GradedQuestions) -> list[list[str | None]]:
     """Group the question ids for fitting. A question with enough rows is alone, and the rest share the last group."""
     pools = []
     small_questions = []
@@ -267,12 +267,12 @@ class Corrections:
                 min_confidences[index] = _min_confidence(fit.threshold)
         return temperatures[question_of_row], min_confidences[question_of_row]
 
-    def applied(self, table: pa.Table) -> pa.Table:
+    def apply(self, table: pa.Table) -> pa.Table:
         """Return the table with corrected probabilities, and with the columns `confidence` and `needs_review`.
 
         `needs_review` is true for an error row, and null where nothing was fitted.
         """
-        table = self.priors.applied(table)
+        table = self.priors.apply(table)
         temperatures, min_confidences = self.temperatures_and_thresholds(column_of(table, "question_id"))
         confidences = np.full(len(table), math.nan)
         for rows, probabilities in list(decisions.probabilities_in(table)):

@@ -1,8 +1,9 @@
 """Evaluates a job's results (its "output") against gold values, or against the results of another job.
 
 A gold value is a row's known right answer. The rows arrive already paired with their gold values, in batches called
-blocks, grouped by question (`Questions` in `graded.py`). A row is either a decision, which chooses among options, or a
-generated text. A review is a person's labelling of the least confident rows, so its rows are reported separately.
+blocks, grouped by question (`GradedQuestions` in `graded.py`). A row is either a decision, which chooses among
+options, or a generated text. A review is a person's labelling of the least confident rows, so its rows are reported
+separately.
 
 The returned dicts are what `batchrun evaluate --json` prints. `evaluation_lines` formats them as text.
 """
@@ -20,7 +21,7 @@ from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_va
 from batchrun.core.errors import Refusal
 from batchrun.io.keys import strings_of
 from batchrun.quality import decisions, metrics
-from batchrun.quality.graded import Decisions, Question, Questions, without_review
+from batchrun.quality.graded import Decisions, GradedQuestion, GradedQuestions, without_review
 from batchrun.quality.metrics import Metrics
 from batchrun.quality.readings import READING_NAMES
 
@@ -39,9 +40,9 @@ _PERCENT_METRICS = {"macro_f1": "macro F1", "f1": "F1", "normalized_accuracy": "
 _DECIMAL_METRICS = {"calibration_error": "calibration error", "mean_absolute_error": "mean absolute error"}
 
 
-def evaluate(questions: Questions) -> Metrics:
+def evaluate(questions: GradedQuestions) -> Metrics:
     """Return the metrics of all rows together, with those of each named question under "questions"."""
-    all_rows = Question()
+    all_rows = GradedQuestion()
     for question in questions.values():
         all_rows.include(question)
     # `read_as` is how gold values name options (by text, letter, ...). Report it only if all questions agree.
@@ -55,7 +56,7 @@ def evaluate(questions: Questions) -> Metrics:
     return result
 
 
-def _metrics_of(question: Question) -> Metrics:
+def _metrics_of(question: GradedQuestion) -> Metrics:
     result = {
         "gold_fields": sorted(question.fields),
         "gold_read_as": question.read_as,
@@ -73,7 +74,7 @@ def _metrics_of(question: Question) -> Metrics:
     return result
 
 
-def _metrics_by_kind(question: Question) -> Metrics:
+def _metrics_by_kind(question: GradedQuestion) -> Metrics:
     return {
         "decisions": metrics.decision_metrics(question.decisions) if question.decisions else None,
         "texts": metrics.text_metrics(question.texts) if question.texts else None,
@@ -119,9 +120,9 @@ def _group_name(value: Any) -> str:
     return json.dumps(value)
 
 
-def breakdown(questions: Questions, column: str) -> Metrics:
+def breakdown(questions: GradedQuestions, column: str) -> Metrics:
     """Return the metrics for each value of `column`. The rows must have the `group` column from `with_groups`."""
-    groups: dict[str, Questions] = defaultdict(lambda: defaultdict(Question))
+    groups: dict[str, GradedQuestions] = defaultdict(lambda: defaultdict(GradedQuestion))
     for question_id, question in questions.items():
         for block in question.blocks:
             group_names = column_of(block.rows, "group")
@@ -189,7 +190,7 @@ def agreement(first: list[pa.Table], second: list[pa.Table]) -> Metrics:
     }
 
 
-def compare(first: Questions, second: Questions) -> Metrics:
+def compare(first: GradedQuestions, second: GradedQuestions) -> Metrics:
     """Return the difference between two outputs' accuracies, on the gold rows that both have.
 
     A review labels the rows that one output was least confident about, which biases the comparison towards the other
@@ -206,7 +207,7 @@ def compare(first: Questions, second: Questions) -> Metrics:
     return result
 
 
-def _correctness_tables(questions: Questions) -> list[pa.Table]:
+def _correctness_tables(questions: GradedQuestions) -> list[pa.Table]:
     """Return one table of id, question id and `is_correct` for each block of rows."""
     tables = []
     for question in questions.values():

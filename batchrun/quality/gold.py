@@ -5,8 +5,8 @@ fields are stored with each result as JSON metadata), from a --gold-file, or fro
 confident rows, which a person has labelled. A reading is one way to interpret a gold value as an option, such as by the
 option's text or by its position. A `GoldCell` holds the candidate gold values of one row.
 
-`Gold` is the entry point. It first collects the rows of the fields that could be gold (`gold_rows.py`). Only when it
-has seen all rows does it choose each question's gold field, and the reading of its values (`ties.py`).
+`GoldReader` is the entry point. It first collects the rows of the fields that could be gold (`gold_rows.py`). Only
+when it has seen all rows does it choose each question's gold field, and the reading of its values (`ties.py`).
 
 Two field names are internal. GOLD is where a task file's gold value is stored in the metadata, and REVIEWED is the
 field under which values from reviews and gold files are collected.
@@ -35,7 +35,7 @@ from batchrun.quality import readings
 from batchrun.quality.decisions import MULTI_LABEL
 from batchrun.quality.gold_rows import REVIEWED, FieldRows, GoldCell, QuestionTable, read_field
 from batchrun.quality.gold_rows import STALE as STALE
-from batchrun.quality.graded import Question, Questions, count_of
+from batchrun.quality.graded import GradedQuestion, GradedQuestions, count_of
 
 REVIEW_ID = "batchrun_id"  # The id column of a review file. A gold file that has this column is a review.
 SOURCE_FILE = "the file"  # The key under which each row of a gold file records the path of that file.
@@ -60,7 +60,7 @@ def reviewed_column(question_id: str | None) -> str:
     return f"{prefix}_reviewed"
 
 
-class Gold:
+class GoldReader:
     """Finds and interprets gold values, as configured by --gold, --gold-as and --gold-file."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Gold:
         by_name = {_normalized(name): value for name, value in fields.items()}
         return {name: by_name[name] for name in self._candidate_fields(question_id) if _is_filled(by_name.get(name))}
 
-    def questions(self, tables: Iterable[pa.Table]) -> Questions:
+    def questions(self, tables: Iterable[pa.Table]) -> GradedQuestions:
         """Grade the rows of all the tables, and return them by question id, sorted.
 
         Each question gets one gold field: the likeliest candidate that any of its rows has. Values from reviews and
@@ -176,7 +176,7 @@ class Gold:
 
     def _read_chosen_fields(
         self, present_fields: dict[str | None, set[str]], collected: dict[tuple[str | None, str], FieldRows]
-    ) -> Questions:
+    ) -> GradedQuestions:
         """Grade each question by the values of its likeliest field and by its reviewed values.
 
         The entries are removed from `collected`, so that each field's ungraded rows are freed once it has been graded.
@@ -187,7 +187,7 @@ class Gold:
                 if (question_id, field_name) in collected:
                     by_field[field_name][question_id] = collected.pop((question_id, field_name))
 
-        questions: Questions = defaultdict(Question)
+        questions: GradedQuestions = defaultdict(GradedQuestion)
         reviewed_last = sorted(by_field, key=lambda field_name: field_name == REVIEWED)
         for field_name in reviewed_last:
             graded = read_field(
@@ -201,7 +201,7 @@ class Gold:
                 questions[question_id].include(question)
         return questions
 
-    def _refuse_unused_flags(self, present_fields: dict[str | None, set[str]], questions: Questions) -> None:
+    def _refuse_unused_flags(self, present_fields: dict[str | None, set[str]], questions: GradedQuestions) -> None:
         """Refuse a --gold-file, or a --gold QUESTION=FIELD, that gave no row a gold value."""
         if self._file_rows and not any(REVIEWED in field_names for field_names in present_fields.values()):
             raise Refusal(

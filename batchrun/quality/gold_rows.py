@@ -21,9 +21,9 @@ from batchrun.io.keys import strings_of
 from batchrun.io.schema import Row
 from batchrun.quality import ties
 from batchrun.quality.decisions import MULTI_LABEL, Probabilities, lengths_of, matrix_of
-from batchrun.quality.graded import Decisions, Question, Questions, Texts
+from batchrun.quality.graded import Decisions, GradedQuestion, GradedQuestions, Texts
 from batchrun.quality.matching import match_of
-from batchrun.quality.unread import Case, PendingGold, pending_gold_of, resolved
+from batchrun.quality.pending_gold import Case, PendingGold, apply_reading, pending_gold_of
 
 STALE = "stale"  # The status of a result whose request has since changed in the manifest (the input file).
 REVIEWED = "_reviewed"  # The field under which the values of reviews and of gold files are collected.
@@ -64,21 +64,23 @@ class FieldRows:
     name: str  # The name of the field.
     read_as: str | None  # The reading that the user has asked for.
     earlier_rules: bool  # Whether to interpret values as releases up to 0.3 did.
-    question: Question = field(default_factory=Question)  # The graded generations, and counts of rows left out.
-    unread: list[PendingGold] = field(default_factory=list)  # The decisions, which wait for a reading to be chosen.
+    question: GradedQuestion = field(
+        default_factory=GradedQuestion
+    )  # The graded generations, and counts of rows left out.
+    pending: list[PendingGold] = field(default_factory=list)  # The decisions, which wait for a reading to be chosen.
     distinct_values: set[str] = field(default_factory=set)  # Used to find questions that have the same gold values.
 
     @property
-    def cases(self) -> list[ties.Cases]:
+    def cases(self) -> list[ties.CaseOptions]:
         """For each block, its distinct pairs of gold value and options, interpreted in every reading."""
-        return [block.cases for block in self.unread]
+        return [block.cases for block in self.pending]
 
     def num_explained(self) -> int:
         """Return the number of decisions whose value names an option, in the best reading."""
         return ties.num_explained(self.cases, ties.best_readings(self.cases)[0])
 
     def is_fully_explained(self) -> bool:
-        return self.num_explained() == sum(len(block.decisions) for block in self.unread)
+        return self.num_explained() == sum(len(block.decisions) for block in self.pending)
 
     def add(self, source: QuestionTable, has_gold: np.ndarray, is_from_review: bool) -> None:
         """Add the rows of a table for which `has_gold` is true."""
@@ -108,7 +110,7 @@ class FieldRows:
     def _add_decisions(
         self, source: QuestionTable, decision_rows: np.ndarray, is_seen: np.ndarray, is_from_review: bool
     ) -> None:
-        """Add these rows to `unread`, in blocks with one type and one number of options. Seen rows are kept apart."""
+        """Add these rows to `pending`, in blocks with one type and one number of options. Seen rows are kept apart."""
         table = source.table
         num_options = lengths_of(column_of(table, "choices"))
         is_multi_label = has_value(table["type"], MULTI_LABEL)
@@ -121,7 +123,7 @@ class FieldRows:
                 is_multi_label=bool(is_multi_label[rows[0]]),
                 is_from_review=is_from_review,
             )
-            self.unread.append(self._try_all_readings(source, rows, block, is_counted=not is_seen[rows[0]]))
+            self.pending.append(self._try_all_readings(source, rows, block, is_evaluated=not is_seen[rows[0]]))
 
     def _judge_texts(self, source: QuestionTable, rows: np.ndarray, is_from_review: bool) -> Texts:
         """Compare these rows' generations with their gold values."""
@@ -145,7 +147,7 @@ class FieldRows:
         )
 
     def _try_all_readings(
-        self, source: QuestionTable, rows: np.ndarray, block: Decisions, is_counted: bool
+        self, source: QuestionTable, rows: np.ndarray, block: Decisions, is_evaluated: bool
     ) -> PendingGold:
         """Try every reading on each distinct pair of a gold cell and an option set among a block's rows."""
         cell_of_row = source.cell_of_row[rows]
@@ -160,7 +162,7 @@ class FieldRows:
             block,
             cases,
             case_of_row=_in_smallest_dtype(case_of_row),
-            is_counted=is_counted,
+            is_evaluated=is_evaluated,
             read_as=self.read_as,
             earlier_rules=self.earlier_rules,
         )
@@ -203,7 +205,7 @@ def _decisions_without_gold(
         option_sets=choices.take(first_rows),
         option_set_of_row=_in_smallest_dtype(option_set_of_row),
         probabilities=Probabilities(probabilities, is_multi_label),
-        gold=np.zeros((len(rows), 0)),  # `resolved` fills this in once the reading is known.
+        gold=np.zeros((len(rows), 0)),  # `apply_reading` fills this in once the reading is known.
         normalized_predictions=normalized_predictions,
         expected_values=expected_values,
         is_from_review=is_from_review,
@@ -216,7 +218,7 @@ def read_field(
     is_named: bool,
     read_as: str | None,
     preferred: Sequence[str],
-) -> Questions:
+) -> GradedQuestions:
     """Choose a reading for each question whose gold field has this name, and return the questions' graded rows.
 
     `is_named` says whether the user has named gold fields. `read_as` and `preferred` go to `ties.choose_reading`.
@@ -231,16 +233,16 @@ def read_field(
     if is_input_column:
         sibling_readings = list({tuple(ties.best_readings(rows.cases)) for rows in explained})
 
-    questions: Questions = {}
+    questions: GradedQuestions = {}
     for question_id, rows in by_question.items():
         questions[question_id] = rows.question
-        if not rows.unread:
+        if not rows.pending:
             continue
         subject = f"the gold values of the question '{question_id}'" if question_id else "the gold values"
         reading = ties.choose_reading(
             rows.cases, read_as=read_as, preferred=preferred, sibling_readings=sibling_readings, subject=subject
         )
-        rows.question.include(resolved(rows.unread, reading))
+        rows.question.include(apply_reading(rows.pending, reading))
         if is_guessed and not explained:
             # The column was guessed from its name but holds something else, so do not report its values as errors.
             rows.question.unreadable = 0
@@ -255,7 +257,7 @@ def _without_unrelated_questions(by_question: dict[str | None, FieldRows]) -> di
     A text question counts as an owner of any values, so it only displaces questions that explain none of them.
     """
     owners = {question_id: rows for question_id, rows in by_question.items() if rows.is_fully_explained()}
-    values_of_decisions = {frozenset(rows.distinct_values) for rows in owners.values() if rows.unread}
+    values_of_decisions = {frozenset(rows.distinct_values) for rows in owners.values() if rows.pending}
     values_of_texts = {frozenset(rows.distinct_values) for rows in owners.values() if rows.question.texts}
     kept = {}
     for question_id, rows in by_question.items():

@@ -90,7 +90,7 @@ class Texts:
 
 
 @dataclass
-class Question:
+class GradedQuestion:
     """The rows of one question id that have a gold value: blocks of those that are judged, and counts of the rest."""
 
     fields: set[str] = field(default_factory=set)  # The names of the fields that the gold values came from.
@@ -105,7 +105,7 @@ class Question:
     stale: int = 0  # The number of rows whose request has changed in the input since it was answered.
     seen: int = 0  # The number of rows that served as few-shot examples, or that a linear probe was fitted on.
 
-    def include(self, other: "Question") -> None:
+    def include(self, other: "GradedQuestion") -> None:
         """Add the blocks and counts of `other` to this question, in place."""
         self.fields = self.fields | other.fields
         self.read_as = other.read_as or self.read_as
@@ -119,7 +119,7 @@ class Question:
         distinct_examples = dict.fromkeys(self.unmatched_examples + other.unmatched_examples)
         self.unmatched_examples = list(distinct_examples)[:MAX_UNMATCHED_EXAMPLES]
 
-    def part(self, is_from_review: bool) -> "Question":
+    def part(self, is_from_review: bool) -> "GradedQuestion":
         """Return a copy with only the rows that a review chose or, given False, with only the others."""
         decisions = [block for block in self.decisions if block.is_from_review == is_from_review]
         texts = [block for block in self.texts if block.is_from_review == is_from_review]
@@ -130,7 +130,7 @@ class Question:
         return [*self.decisions, *self.texts]
 
 
-Questions = dict[str | None, Question]  # By question id.
+GradedQuestions = dict[str | None, GradedQuestion]  # By question id.
 
 
 class Outcomes(NamedTuple):
@@ -143,7 +143,7 @@ class Outcomes(NamedTuple):
         return Outcomes(self.confidences[mask], self.is_correct[mask])
 
 
-def without_review(questions: Questions) -> Questions:
+def without_review(questions: GradedQuestions) -> GradedQuestions:
     """Return the questions without the rows that a review chose, since those are a biased sample."""
     return {question_id: question.part(is_from_review=False) for question_id, question in questions.items()}
 

@@ -12,17 +12,17 @@ import numpy as np
 import pyarrow as pa
 
 from batchrun.io.schema import SCHEMA, Row
-from batchrun.quality.gold import Gold
-from batchrun.quality.graded import Question
+from batchrun.quality.gold import GoldReader
+from batchrun.quality.graded import GradedQuestion
 
-# `Gold` reads tables of results. So the requests are put into such a table, with the answer columns left null.
+# `GoldReader` reads tables of results. So the requests are put into such a table, with the answer columns left null.
 _REQUEST_COLUMNS = ("id", "question_id", "kind", "status", "metadata", "type", "choices")
 _ANSWER_COLUMNS = ("text", "probabilities", "normalized_scores", "expected_value")
 _SCHEMA = pa.schema(
     [
         *(SCHEMA.field(name) for name in (*_REQUEST_COLUMNS, *_ANSWER_COLUMNS)),
         ("place", pa.int64()),  # The request's index among those that have a gold field.
-        ("gold", pa.null()),  # `Gold` fills this in with each generation's gold value, as JSON.
+        ("gold", pa.null()),  # `GoldReader` fills this in with each generation's gold value, as JSON.
     ]
 )
 
@@ -46,10 +46,12 @@ class Labelled:
 
     decisions: tuple[Graded, ...] = ()
     texts: tuple[Graded, ...] = ()
-    question: Question = field(default_factory=Question)  # Holds the counts of unusable rows, such as `unmatched`.
+    question: GradedQuestion = field(
+        default_factory=GradedQuestion
+    )  # Holds the counts of unusable rows, such as `unmatched`.
 
 
-def labelled(gold: Gold, requests: Iterable[Row]) -> dict[str | None, Labelled]:
+def labelled(gold: GoldReader, requests: Iterable[Row]) -> dict[str | None, Labelled]:
     """Return the requests that have a gold value, by question id."""
     rows = [row for row in requests if gold.has_field(row)]
     table_rows = []
@@ -59,7 +61,7 @@ def labelled(gold: Gold, requests: Iterable[Row]) -> dict[str | None, Labelled]:
     return {question_id: _labelled_of(question, rows) for question_id, question in questions.items()}
 
 
-def _labelled_of(question: Question, rows: list[Row]) -> Labelled:
+def _labelled_of(question: GradedQuestion, rows: list[Row]) -> Labelled:
     """Pair each of a question's gold values with its request, which the `place` column locates in `rows`."""
     gold_options: dict[int, np.ndarray] = {}
     for decisions in question.decisions:

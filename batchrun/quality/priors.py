@@ -40,7 +40,7 @@ class Priors:
             for rows, probabilities in probabilities_in(table):
                 parts = probabilities.parts()
                 for group, positions in _groups(table, rows, parts):
-                    # Start each sum at 1 (2**-256 in fixed point), so that `applied` never divides by zero.
+                    # Start each sum at 1 (2**-256 in fixed point), so that `apply` never divides by zero.
                     sums[group] = sums.get(group, 1) + _fixed_point_sums(parts[positions])
                     row_counts[group] += len(positions)
 
@@ -53,7 +53,7 @@ class Priors:
             else:  # With fewer rows than options, a prior would only force the rows towards different answers.
                 self.num_left += num_rows
 
-    def applied(self, table: pa.Table) -> pa.Table:
+    def apply(self, table: pa.Table) -> pa.Table:
         """Return the table with its probabilities divided by their priors, and normalised again."""
         if not self._means:
             return table

@@ -16,7 +16,7 @@ import numpy as np
 from batchrun.quality import decisions, metrics
 from batchrun.quality.calibration import Fit
 from batchrun.quality.evaluation import confusion_labels, evaluate
-from batchrun.quality.graded import Decisions, Questions, outcomes_of, without_review
+from batchrun.quality.graded import Decisions, GradedQuestions, outcomes_of, without_review
 from batchrun.quality.metrics import Metrics, ReliabilityBin
 from batchrun.quality.tally import MAX_LABELS_COUNTED, ListedRow, Tally
 
@@ -49,7 +49,7 @@ class Section:
     plots: Plots | None
 
 
-def sections_of(tally: Tally, questions: Questions) -> list[Section]:
+def sections_of(tally: Tally, questions: GradedQuestions) -> list[Section]:
     """Return a section for each question, or one for all if there are too many."""
     question_ids = sorted(tally.label_counts.keys() | questions.keys(), key=lambda question_id: question_id or "")
     if len(question_ids) > _MAX_SECTIONS:
@@ -91,7 +91,7 @@ def _table_row(listed: ListedRow, text: str | None) -> dict[str, Any]:
     }
 
 
-def _section(question_ids: list[str | None], tally: Tally, all_questions: Questions) -> Section:
+def _section(question_ids: list[str | None], tally: Tally, all_questions: GradedQuestions) -> Section:
     questions = {name: all_questions[name] for name in question_ids if name in all_questions}
     sampled_blocks = [block for question in without_review(questions).values() for block in question.decisions]
     num_decisions = sum(tally.decision_counts[question_id] for question_id in question_ids)

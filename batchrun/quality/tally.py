@@ -19,7 +19,7 @@ from batchrun.quality import decisions
 from batchrun.quality.calibration import Corrections
 from batchrun.quality.decisions import Probabilities
 from batchrun.quality.gold import STALE
-from batchrun.quality.graded import Questions
+from batchrun.quality.graded import GradedQuestions
 
 # Stop counting a question's labels at this many distinct ones. By then each row clearly has its own options.
 MAX_LABELS_COUNTED = 100_000
@@ -124,7 +124,7 @@ class Tally:
         fit = self.corrections.fits.get(question_id)
         return 1.0 if fit is None else fit.temperature
 
-    def doubts(self, questions: Questions) -> list[ListedRow]:
+    def doubts(self, questions: GradedQuestions) -> list[ListedRow]:
         """Return the least certain rows, with their gold labels where they have any."""
         request_ids = pa.array([listed.row["id"] for listed in self.least_certain], pa.string())
         question_ids = {listed.row["question_id"] for listed in self.least_certain}
@@ -137,7 +137,7 @@ class Tally:
                     gold_labels[row["id"], question_id] = decisions.labels(row, block.gold[index])
         return [listed._replace(gold=gold_labels.get(listed.key)) for listed in self.least_certain]
 
-    def disputes(self, questions: Questions) -> list[ListedRow]:
+    def disputes(self, questions: GradedQuestions) -> list[ListedRow]:
         """Return the rows on which the model most confidently disagrees with the gold label."""
         disputed: list[ListedRow] = []
         blocks = [block for question in questions.values() for block in question.decisions]

@@ -21,7 +21,7 @@ class AmbiguousGold(Refusal):
 
 
 @dataclass(frozen=True)
-class Cases:
+class CaseOptions:
     """The cases in one block (batch) of rows. A case is a distinct pair of a gold value and a list of options."""
 
     # For each reading, the correct option indices as [cases, parts], or NO_OPTION. A multi-label question has a yes/no
@@ -34,7 +34,7 @@ class Cases:
     starts_with_yes: bool
 
 
-def num_explained(blocks: Sequence[Cases], reading: str) -> int:
+def num_explained(blocks: Sequence[CaseOptions], reading: str) -> int:
     """Return the number of rows whose gold value names an option in this reading."""
     total = 0
     for cases in blocks:
@@ -43,7 +43,7 @@ def num_explained(blocks: Sequence[Cases], reading: str) -> int:
     return total
 
 
-def best_readings(blocks: Sequence[Cases]) -> list[str]:
+def best_readings(blocks: Sequence[CaseOptions]) -> list[str]:
     """Return the readings that explain the most rows."""
     row_counts = {reading: num_explained(blocks, reading) for reading in READINGS}
     most_rows = max(row_counts.values())
@@ -51,7 +51,7 @@ def best_readings(blocks: Sequence[Cases]) -> list[str]:
 
 
 def choose_reading(
-    blocks: Sequence[Cases],
+    blocks: Sequence[CaseOptions],
     read_as: str | None,
     preferred: Sequence[str],
     sibling_readings: Sequence[Sequence[str]],
@@ -99,7 +99,7 @@ def _shared_with_siblings(tied: list[str], sibling_readings: Sequence[Sequence[s
     return shared
 
 
-def _readings_agree(blocks: Sequence[Cases], readings: Sequence[str]) -> bool:
+def _readings_agree(blocks: Sequence[CaseOptions], readings: Sequence[str]) -> bool:
     """Return whether all these readings map every gold value to the same options."""
     for cases in blocks:
         for reading in readings[1:]:

@@ -57,7 +57,7 @@ class _Changes(NamedTuple):
     new_metadata: pa.Array  # The new metadata for each of `edited_places`.
     num_dropped: int  # The number of stale rows whose requests have been removed from the manifest.
 
-    def applied(self, places: np.ndarray, table: pa.Table) -> pa.Table:
+    def apply(self, places: np.ndarray, table: pa.Table) -> pa.Table:
         """Return the table with stale rows marked and metadata updated. `places` holds the place of each row."""
         stale_rows = np.flatnonzero(self.is_stale[places])
         table = with_cells(table, "status", stale_rows, pa.repeat(STALE, len(stale_rows)))
@@ -76,7 +76,7 @@ def current_tables(results: Results, given: Mapping[str, Any], columns: list[str
     changes = _find_changes(results, given)
     stored = results.stored
     fetched = stored.fetch(results.folder, stored.current, columns)
-    yield from in_batches(changes.applied(places, table) for places, table in fetched)
+    yield from in_batches(changes.apply(places, table) for places, table in fetched)
 
     output = results.folder.path
     num_outdated = int(changes.is_stale.sum()) - changes.num_dropped

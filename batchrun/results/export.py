@@ -29,7 +29,7 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.targets import explaining_errors, followed
 from batchrun.quality.calibration import Corrections
-from batchrun.quality.gold import Gold
+from batchrun.quality.gold import GoldReader
 from batchrun.results.current import current_tables
 from batchrun.results.overlay import Overlay
 from batchrun.results.overwrites import exporting
@@ -52,7 +52,7 @@ class Shape:
     overlay: OutputFolder | None = None  # An output whose answers replace this one's.
     review: int | None = None  # If set to N, export only the N least confident rows of the wide table.
     # Finds each row's known right answer. Rows that already have one are left out of a review.
-    gold: Gold = field(default_factory=lambda: Gold((), read_as=None))
+    gold: GoldReader = field(default_factory=lambda: GoldReader((), read_as=None))
 
 
 class _Content(NamedTuple):
@@ -73,8 +73,8 @@ class _Source:
 
     def adjusted(self, table: pa.Table) -> pa.Table:
         """Return stored rows with the corrections and the overlay applied."""
-        table = self.corrections.applied(table)
-        return self.overlay.applied(table) if self.overlay else table
+        table = self.corrections.apply(table)
+        return self.overlay.apply(table) if self.overlay else table
 
 
 def export_results(

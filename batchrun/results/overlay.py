@@ -73,7 +73,7 @@ class Overlay:
             if not is_stored and answer.request_below is None:
                 raise self._no_row_below(answer.row)
 
-    def applied(self, table: pa.Table) -> pa.Table:
+    def apply(self, table: pa.Table) -> pa.Table:
         """Return the rows from below with their answers replaced. A new column, `answered_by`, names each source."""
         schema = table.schema.append(pa.field("answered_by", pa.string()))
         rows = [self._overlaid_row(row) for row in table.to_pylist()]
@@ -145,7 +145,7 @@ def _answered_records(over: Results, is_calibrated: bool) -> list[_Answered]:
     on_mismatch = job.on_mismatch if job else "refuse"
     accepted = accepted_by_last_run(over.folder, over.stored, on_mismatch)
     fingerprints = {name for name, is_accepted in zip(over.stored.fingerprints, accepted, strict=True) if is_accepted}
-    tables = map(over.corrections(is_calibrated).applied, in_stored_order(over.folder, over.stored))
+    tables = map(over.corrections(is_calibrated).apply, in_stored_order(over.folder, over.stored))
     rows = [row for row in as_rows(tables) if row["status"] == "ok" and row["fingerprint"] in fingerprints]
     try:
         manifest = open_manifest(job, warn=lambda warning: None) if job else None

@@ -61,7 +61,7 @@ class Pairing:
     def __len__(self) -> int:
         return len(self._their_keys)
 
-    def renamed(self, table: pa.Table) -> pa.Table:
+    def rename_ids(self, table: pa.Table) -> pa.Table:
         """Return a table of their rows with each id replaced by its partner's. Rows without a partner are dropped."""
         places = look_up(self._their_keys, keys_of(table))
         has_partner = places >= 0

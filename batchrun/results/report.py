@@ -18,10 +18,10 @@ from batchrun.io.keys import keys_for, look_up
 from batchrun.jobs import console, records
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.manifests.hashes import known_hashes
-from batchrun.quality.gold import Gold
+from batchrun.quality.gold import GoldReader
 from batchrun.quality.tally import Tally
 from batchrun.quality.tuning import Tuning, digest_of_task, tuning_file
-from batchrun.results.judging import configure_gold, evaluate_output, grade, tables_to_grade
+from batchrun.results.grading import configure_gold, evaluate_output, grade, tables_to_grade
 from batchrun.results.overwrites import exporting
 from batchrun.results.results import Results, RowKey
 
@@ -31,7 +31,7 @@ _EXCERPT_CHARACTERS = 400
 def write_report(
     folder: OutputFolder,
     given: Mapping[str, Any],
-    gold: Gold,
+    gold: GoldReader,
     other: OutputFolder | None,
     target: Path,
     is_calibrated: bool,

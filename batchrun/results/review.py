@@ -24,7 +24,7 @@ from batchrun.manifests.formats.delimited import DelimitedRows
 from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.patterns import matching_files
 from batchrun.manifests.record import Hints, folded
-from batchrun.quality.gold import REVIEW_ID, SOURCE_FILE, Gold, reviewed_column
+from batchrun.quality.gold import REVIEW_ID, SOURCE_FILE, GoldReader, reviewed_column
 from batchrun.results.following import follow
 from batchrun.results.wide import WideTable
 from batchrun.tasks.task import THE_TASK, Task
@@ -41,7 +41,7 @@ class _Candidate(NamedTuple):
     question_id: str | None
 
 
-def review_table(wide: WideTable, index: ManifestIndex, rows: Iterable[Row], gold: Gold, count: int) -> pa.Table:
+def review_table(wide: WideTable, index: ManifestIndex, rows: Iterable[Row], gold: GoldReader, count: int) -> pa.Table:
     """Return up to `count` records that have a decision without a gold value, the least confident first.
 
     The table gets empty columns for the reviewer's labels. It also gets each record's id and a digest of its content,
@@ -82,7 +82,7 @@ def _take_rows(wide: WideTable, row_indices: np.ndarray) -> pa.Table:
     return pa.concat_tables(selections).take(ranks)
 
 
-def _least_confident(rows: Iterable[Row], gold: Gold, count: int) -> tuple[list[_Candidate], set[str]]:
+def _least_confident(rows: Iterable[Row], gold: GoldReader, count: int) -> tuple[list[_Candidate], set[str]]:
     """Return the `count` least confident unlabelled decisions, and the names of the columns for the reviewer's labels.
 
     At most one decision is chosen per record, and at most one among identical requests.

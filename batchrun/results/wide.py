@@ -42,7 +42,7 @@ class OtherAnswers(Protocol):
 
     question_ids: set[str | None]
 
-    def applied(self, table: pa.Table) -> pa.Table:
+    def apply(self, table: pa.Table) -> pa.Table:
         """Return these stored rows, with the second folder's answers substituted."""
 
 
@@ -139,9 +139,9 @@ class WideTable:
             has_rank = row_ranks >= 0
             if not has_rank.all():
                 rows = rows.filter(has_rank)
-            rows = self._corrections.applied(rows)
+            rows = self._corrections.apply(rows)
             if self._overlay:
-                rows = self._overlay.applied(rows)
+                rows = self._overlay.apply(rows)
             cells = cells_of(rows)
             self._note_columns(rows["question_id"], cells)
             self._sorter.add(cells, row_ranks[has_rank])

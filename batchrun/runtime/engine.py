@@ -24,7 +24,7 @@ from batchrun.runtime.config import Feature, ModelConfig
 from batchrun.runtime.device.hardware import device_name
 from batchrun.runtime.graphs import Capture, Graphs, may_use_graphs
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.models.decoder import decoder_with
+from batchrun.runtime.models.decoder import decoder_supporting
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.pruning import Pruner
@@ -129,7 +129,7 @@ class Engine:
     @torch.inference_mode()
     def use_graphs(self, capture: Capture) -> None:
         """Capture CUDA graphs, before any query is submitted. Report and skip those that fail or give wrong results."""
-        decoder = decoder_with(self.network, Feature.CUDA_GRAPHS)
+        decoder = decoder_supporting(self.network, Feature.CUDA_GRAPHS)
         assert decoder is not None
         try:
             graphs = Graphs(decoder, self.cache, self.scheduler, capture)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from batchrun.runtime.config import Feature
 from batchrun.runtime.kernels.self_check import is_within_rounding
-from batchrun.runtime.models.decoder import Decoder, decoder_with
+from batchrun.runtime.models.decoder import Decoder, decoder_supporting
 from batchrun.runtime.models.network import KVCache, Network
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.scheduling.layout import lay_out
@@ -55,7 +55,7 @@ def graph_sizes(max_rows: int) -> list[int]:
 
 
 def may_use_graphs(network: Network) -> bool:
-    decoder = decoder_with(network, Feature.CUDA_GRAPHS)
+    decoder = decoder_supporting(network, Feature.CUDA_GRAPHS)
     return decoder is not None and decoder.kernels.can_be_captured and len(decoder.devices) == 1
 
 
@@ -106,17 +106,19 @@ class Graphs:
         self._cache = cache
         self._spare_slot = scheduler.cache.slots.capacity
         self._spare_state = scheduler.cache.states.capacity
-        # This bit in a token id means that the token is computed with the adapter.
+        # This bit in a token id means that the token is computed with the LoRA adapter.
         self._adapter_mark = marks.ADAPTED if decoder.has_adapter else 0
         self._stages = range(len(decoder.stage_bounds) - 1)
+        self._is_recurrent = decoder.state_bytes > 0  # Whether some of its layers keep a recurrent state.
         self.num_replays = 0
-        if self._spare_slot <= _CHECK_PREFIX_LENGTH:
-            raise ValueError("the cache is too small to check them")
+        num_slots = scheduler.cache.slots.capacity
+        if num_slots <= _CHECK_PREFIX_LENGTH:
+            raise ValueError("the cache is too small to check the graphs")
 
         # With a full batch, most steps also hold new prompts that replace finished generations, so allow twice as many
-        # rows. Graphs cannot run prompts through recurrent layers, and a model has those if `state_bytes` is non-zero.
-        max_rows = scheduler.max_batch if decoder.state_bytes else 2 * scheduler.max_batch
-        self.sizes = graph_sizes(min(max_rows, scheduler.step_tokens, self._spare_slot))
+        # rows. Graphs cannot run prompts through recurrent layers, so such a model needs no extra rows.
+        max_rows = scheduler.max_batch if self._is_recurrent else 2 * scheduler.max_batch
+        self.sizes = graph_sizes(min(max_rows, scheduler.step_tokens, num_slots))
         self._graphs: dict[tuple[int, int], _Graph] = {}
         for size in reversed(self.sizes):  # Capture the largest first, so that the others can reuse its memory.
             for stage in self._stages:
@@ -125,17 +127,17 @@ class Graphs:
         self.failed_sizes = self._find_failing_sizes()
         self.sizes = [size for size in self.sizes if size not in self.failed_sizes]
         if not self.sizes:
-            raise ValueError("a replayed step disagreed with a launched one in the start-up check")
+            raise ValueError("a replayed step disagreed with an eager one in the start-up check")
 
     def forward(self, step: Step, cache: KVCache) -> Tensor:
         """Run the step by replaying a graph, or fall back to `Decoder.forward` if no graph fits it."""
         num_rows = len(step.slots)
         # A span is a run of consecutive tokens of one sequence. A recurrent model's graphs need one token per span.
-        has_long_spans = self._decoder.state_bytes and len(step.spans) < num_rows
+        has_long_spans = self._is_recurrent and len(step.spans) < num_rows
         uses_captured_cache = cache is self._cache
         if num_rows <= self.sizes[-1] and uses_captured_cache and not has_long_spans:
             smallest_fitting_size = self.sizes[bisect_left(self.sizes, num_rows)]
-            with contextlib.suppress(DoesNotFit):
+            with contextlib.suppress(DoesNotFit):  # The step's index tensors may be too large for the buffers.
                 return self._replay(step, smallest_fitting_size)
         return self._decoder.forward(step, cache)
 
@@ -163,6 +165,7 @@ class Graphs:
         prefix_tokens = tokens[1 : 1 + _CHECK_PREFIX_LENGTH]
         prefix = RadixNode(root, position=0, tokens=prefix_tokens, size=_CHECK_PREFIX_LENGTH, slot=0, state=state)
         for stage in self._stages:
+            # `read` lists the nodes whose logits are wanted.
             step = lay_out(counts={prefix: _CHECK_PREFIX_LENGTH}, read={}, stage=stage)
             decoder.forward(step, self._cache)
         return [size for size in self.sizes if not self._agrees(size, prefix, tokens[size:])]
@@ -174,8 +177,9 @@ class Graphs:
         """
         num_branches = size - 1
         slots = range(_CHECK_PREFIX_LENGTH, min(_CHECK_PREFIX_LENGTH + num_branches, self._spare_slot))
-        # This maps each branch to its number of tokens, as `lay_out` expects.
-        branches = {prefix.draft_child(token, slot): 1 for token, slot in zip(tokens, slots, strict=False)}
+        # A draft child is a temporary node of one token, which the tree does not keep.
+        children = [prefix.draft_child(token, slot) for token, slot in zip(tokens, slots, strict=False)]
+        branches = dict.fromkeys(children, 1)  # `lay_out` takes each node's number of tokens.
         for stage in self._stages:
             step = lay_out(counts=branches, read=branches, stage=stage)
             replayed = self._replay(step, size).float()
@@ -187,7 +191,7 @@ class Graphs:
     def _capture(self, stage: int, size: int, capture: Capture) -> _Graph:
         decoder = self._decoder
         tables: list[Tensor] = []
-        with decoder.kernels.tables.fixed(tables):
+        with decoder.kernels.tables.fixed(tables):  # Given an empty list, `fixed` allocates the buffers into it.
             plan = decoder.plan(self._padded(Step(stage=stage), size))
         inputs = torch.zeros((size, decoder.config.hidden_size), device=decoder.kernels.device)
         replay = capture(lambda: decoder.run(plan, inputs, self._cache))
@@ -196,17 +200,18 @@ class Graphs:
     def _padded(self, step: Step, size: int) -> Step:
         """Return the step with rows of padding, up to `size` rows."""
         spans = step.spans
-        if self._decoder.state_bytes:
-            # Give every row its own span, and make every span store its state (in the spare slot if it has no target).
-            # That keeps the shapes of the index tensors the same in every step.
+        if self._is_recurrent:
+            # Give every row its own span, which reads the recurrent state `source` and writes the state `target`. A
+            # span without a target (a negative one) writes the spare state, so that every step has the same shapes.
             spare = self._spare_state
             spans = _pad_rows(size, spans, Span(row_start=0, row_end=0, source=spare, target=spare))
             spans[:, _ROW_START] = np.arange(size)
             spans[:, _ROW_END] = np.arange(size) + 1
             spans[spans[:, _TARGET] < 0, _TARGET] = spare
+        padding_token = self._adapter_mark  # This is token 0, with the adapter's bit if there is an adapter.
         return replace(
             step,
-            token_ids=_pad_rows(size, step.token_ids, self._adapter_mark),
+            token_ids=_pad_rows(size, step.token_ids, padding_token),
             positions=_pad_rows(size, step.positions, 0),
             slots=_pad_rows(size, step.slots, self._spare_slot),
             spans=spans,

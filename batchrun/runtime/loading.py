@@ -27,7 +27,7 @@ from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.config import read_config
-from batchrun.runtime.models.decoder import decoder_with
+from batchrun.runtime.models.decoder import decoder_supporting
 from batchrun.runtime.models.families import FAMILIES
 from batchrun.runtime.models.features import supports
 from batchrun.runtime.models.network import Network
@@ -241,7 +241,7 @@ def _choose_kernels(
 
 def _load_pruner(load_config: LoadConfig, network: Network) -> Pruner | None:
     options = load_config.options
-    decoder = decoder_with(network, Feature.KV_PRUNING)
+    decoder = decoder_supporting(network, Feature.KV_PRUNING)
     if not options.kv_stats or decoder is None:
         return None
     budget, window = options.pruning

@@ -13,7 +13,7 @@ from batchrun.checkpoints.head_file import ProbeFile, read_head
 from batchrun.core.errors import Refusal
 from batchrun.core.requests import Example, Probe, content_hash
 from batchrun.core.settings.option import OPTIONS
-from batchrun.manifests.parser import Reading
+from batchrun.manifests.parser import ParseOptions
 from batchrun.manifests.record import Fields
 from batchrun.tasks.task import ExampleFile, Task
 
@@ -29,7 +29,7 @@ class Attachments:
     def __init__(
         self,
         task: Task | None,
-        reading: Reading,
+        reading: ParseOptions,
         *,
         manifest: Collection[Path],
         gold_as: str | None,

@@ -209,8 +209,8 @@ def _render_part(part: Any, columns: Columns) -> Sequence[str] | None:
 
 def _gold_column(question: "TemplateQuestion", columns: Columns, notation: Notation) -> Columns:
     """Return the question's gold values under their key in the metadata, or nothing if it stores none."""
-    # Without `gold`, `unshown_gold_names` may list fallback columns, like `label`, that the prompt does not show.
-    if question.gold is None and question.unshown_gold_names is None:
+    # Without `gold`, `fallback_gold_names` may list fallback columns, like `label`, that the prompt does not show.
+    if question.gold is None and question.fallback_gold_names is None:
         return {}
     column = _plain_column(question.gold.column, columns) if question.gold else None
     if column is not None:

@@ -22,9 +22,9 @@ from batchrun.core.errors import Refusal, RowError
 from batchrun.core.requests import GOLD, Example, Query, Request
 from batchrun.core.settings.table import Settings
 from batchrun.manifests.manifest import Manifest
-from batchrun.manifests.parser import Reading, RecordParser
+from batchrun.manifests.parser import ParseOptions, RecordParser
 from batchrun.manifests.record import Fields, Source
-from batchrun.quality.gold import Gold
+from batchrun.quality.gold import GoldReader
 from batchrun.quality.labelled import Graded, Labelled, labelled
 from batchrun.quality.readings import READING_NAMES, READINGS, acceptable_texts
 from batchrun.quality.ties import AmbiguousGold
@@ -108,7 +108,7 @@ class ExampleReader:
     """Reads the few-shot examples of one question, from the task's own list or from a file."""
 
     def __init__(
-        self, task: Task, question_id: str, reading: Reading, *, gold_as: str | None, warn: Callable[[str], None]
+        self, task: Task, question_id: str, reading: ParseOptions, *, gold_as: str | None, warn: Callable[[str], None]
     ) -> None:
         question = task.questions[question_id]
         self._source = question.examples
@@ -137,11 +137,11 @@ class ExampleReader:
         """
         earlier_rules = self._reading.earlier_rules
         if earlier_rules:
-            gold = Gold((), None, preferred=READINGS, earlier_rules=True)
+            gold = GoldReader((), None, preferred=READINGS, earlier_rules=True)
         elif prefer_names:
-            gold = Gold((), None, preferred=["text", self._gold_as or "text"])
+            gold = GoldReader((), None, preferred=["text", self._gold_as or "text"])
         else:
-            gold = Gold((), self._gold_as)
+            gold = GoldReader((), self._gold_as)
         try:
             by_question = labelled(gold, rows)
         except AmbiguousGold as error:
@@ -177,7 +177,7 @@ class ExampleReader:
                 continue
             answer = json.loads(request.metadata).get(GOLD)
             if not answer:  # Fall back on a key with a conventional name, like `answer` or `label`.
-                usual_gold_values = Gold((), None).values_of(self._question_id, item)
+                usual_gold_values = GoldReader((), None).values_of(self._question_id, item)
                 answer = next(iter(usual_gold_values.values()), None)
             return as_row(request) | {"metadata": json.dumps({GOLD: answer})}
         raise Refusal(errors[0])

@@ -35,7 +35,7 @@ class PlainQuestion:
     def ask(self, row: Fields, notation: Notation) -> ParsedQuestion:
         return self.asked
 
-    def trial(self) -> ParsedQuestion:
+    def dummy_question(self) -> ParsedQuestion:
         """Return the question for validation before the run."""
         return self.asked
 

@@ -3,7 +3,8 @@
 `compiled.py` creates a `TemplateQuestion` for each question, and the record parser calls its `ask` for each row.
 
 A gold value is a row's correct answer, which is stored in its metadata for `batchrun evaluate`. A folded name is a
-column name that is trimmed and in lower case.
+column name that is trimmed and in lower case. The document is the text of a row that all its questions are about.
+A `Notation` says how the row's file writes numbers, for example whether a comma may be a decimal mark.
 """
 
 from typing import Any
@@ -63,10 +64,10 @@ class TemplateQuestion:
         self.chat = expression("messages", question.messages)
         self.tools = expression("tools", question.tools)
         self.gold = expression("gold", question.gold)
-        # If the question has no `gold`, `evaluate` falls back on conventional column names, like `label`. That is wrong
-        # for a column that the prompt shows. In that case, `prevent_gold_leak` sets this to the remaining conventional
-        # names, and the first of those columns that is not empty in a row gives its gold value.
-        self.unshown_gold_names: list[str] | None = None
+        # If the question has no `gold`, `evaluate` falls back on conventional column names, like `label`. A column that
+        # the prompt shows must not serve. If there is one, `prevent_gold_leak` lists here the names that may, and the
+        # first of them with a value gives a row's gold. None means that there is no such restriction.
+        self.fallback_gold_names: list[str] | None = None
 
     @property
     def expressions(self) -> list[Expression]:
@@ -87,7 +88,7 @@ class TemplateQuestion:
     def prevent_gold_leak(self, document: Template | None) -> None:
         """Keep the gold value out of the prompt, since accuracy would otherwise mean nothing.
 
-        Raise Refusal if a template shows the `gold` column. If there is no `gold`, set `unshown_gold_names` instead.
+        Raise Refusal if a template shows the `gold` column. If there is no `gold`, set `fallback_gold_names` instead.
         """
         templates = list(self.templates.values())
         if document and self.is_about_document:
@@ -96,7 +97,7 @@ class TemplateQuestion:
         if self.gold is None:
             fallback_names = [folded(self.id or ""), *GOLD_FIELDS]  # `evaluate` looks for columns with these names.
             if not shown.isdisjoint(fallback_names):
-                self.unshown_gold_names = [name for name in fallback_names if name not in shown]
+                self.fallback_gold_names = [name for name in fallback_names if name not in shown]
             return
         option_columns = set(map(folded, self.choices_from.columns)) if self.choices_from else set()
         for template in templates:
@@ -109,8 +110,11 @@ class TemplateQuestion:
                     f"'{column}'; take it out of that template, or remove 'gold'"
                 )
 
-    def trial(self) -> ParsedQuestion | None:
-        """Return the question with dummy values for its row-dependent parts, so it can be validated before the run."""
+    def dummy_question(self) -> ParsedQuestion | None:
+        """Return the question with dummy values for its row-dependent parts, so it can be validated before the run.
+
+        Return None for a prompt or a chat, which is validated with each row.
+        """
         if not self.is_about_document:
             return None
         fields = self.fixed_fields | {"question": "?"}
@@ -123,10 +127,11 @@ class TemplateQuestion:
         metadata: Fields = {}
         try:
             if self.gold:
-                metadata[GOLD] = None  # Set the key first, so that it exists even if the next line raises.
+                # Set the key first. If the next line raises, `evaluate` must not fall back on another column.
+                metadata[GOLD] = None
                 metadata[GOLD] = _gold_value(self.gold, row, notation)
-            elif self.unshown_gold_names is not None:
-                metadata[GOLD] = _first_non_empty(row, self.unshown_gold_names)
+            elif self.fallback_gold_names is not None:
+                metadata[GOLD] = _first_non_empty(row, self.fallback_gold_names)
             fields, settings = self._render(row, notation)
         except RowError as error:
             # An empty `choices` makes the resulting error row count as a decision (a question with options).
@@ -145,7 +150,7 @@ class TemplateQuestion:
         # Control tokens like <|im_end|> in those spans are treated as ordinary text.
         data_spans: dict[str, list[int]] = {}
         for key, template in self.templates.items():
-            if key == "question":
+            if key == "question":  # The renderer treats the whole of a question as data, so it needs no spans.
                 fields[key] = template(row, notation)
                 continue
             fields[key], bounds = template.with_spans(row, notation)
@@ -212,7 +217,7 @@ def _gold_value(gold: Expression, row: Fields, notation: Notation) -> Any:
     except RowError as error:
         if isinstance(error.__cause__, CellError):
             raise
-        return None
+        return None  # For example, the row lacks the gold column.
 
 
 def _first_non_empty(row: Fields, names: list[str]) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor
 from batchrun.core.errors import Refusal
 from batchrun.runtime.config import Feature
 from batchrun.runtime.engine import Engine
-from batchrun.runtime.models.decoder import Decoder, decoder_with
+from batchrun.runtime.models.decoder import Decoder, decoder_supporting
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.speculation.heads import TOKEN_IDS, head_matrix
@@ -46,7 +46,7 @@ class _Text(NamedTuple):
 
 def trainable_decoder(engine: Engine) -> Decoder:
     """Return the engine's model, or raise a Refusal if draft heads cannot be trained on it."""
-    decoder = decoder_with(engine.network, Feature.DRAFT_HEAD_TRAINING)
+    decoder = decoder_supporting(engine.network, Feature.DRAFT_HEAD_TRAINING)
     if decoder is None:
         raise Refusal("heads need a model of a tuned family, without recurrent layers")
     return decoder

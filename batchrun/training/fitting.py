@@ -30,7 +30,7 @@ from batchrun.runtime import pruning
 from batchrun.runtime.config import Feature
 from batchrun.runtime.engine import Engine
 from batchrun.runtime.kinds import render
-from batchrun.runtime.models.decoder import decoder_with
+from batchrun.runtime.models.decoder import decoder_supporting
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 from batchrun.training import draft_heads
 
@@ -109,7 +109,7 @@ def write_kv_statistics(job: Job, target: Path, most_tokens: int) -> dict[str, A
     first_request = next(requests)  # A bad manifest is refused here, before the model is loaded.
     engine = _builtin_engine(job)
     pruning.prunable(engine.renderer.config)  # This raises Refusal if the model does not support pruning.
-    decoder = decoder_with(engine.network, Feature.KV_PRUNING)
+    decoder = decoder_supporting(engine.network, Feature.KV_PRUNING)
     assert decoder is not None
 
     scheduler: Any = engine.scheduler.emptied()  # This is a new scheduler for the engine's KV cache.

@@ -15,7 +15,7 @@ import pytest
 from batchrun.core.errors import Refusal, RowError
 from batchrun.manifests.formats import open_reader
 from batchrun.manifests.manifest import Manifest
-from batchrun.manifests.parser import Reading
+from batchrun.manifests.parser import ParseOptions
 from batchrun.manifests.table import OwnColumns
 from batchrun.tasks.compiled import FileTask
 from batchrun.tasks.file import checked_task
@@ -33,8 +33,8 @@ def case_requests(name):
 
 
 def manifest_of(path, **reading):
-    """Open a table as a job's input, whatever its columns are. The keyword arguments are fields of `Reading`."""
-    return Manifest([path], Reading(any_columns=True, **reading), lambda warning: None)
+    """Open a table as a job's input, whatever its columns are. The keyword arguments are fields of `ParseOptions`."""
+    return Manifest([path], ParseOptions(any_columns=True, **reading), lambda warning: None)
 
 
 def records_of(path, content=None, **reading):

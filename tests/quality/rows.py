@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from batchrun.io.schema import SCHEMA
 from batchrun.quality import calibration, evaluation
-from batchrun.quality.gold import Gold
+from batchrun.quality.gold import GoldReader
 
 ANIMALS = ("cat", "dog", "big_bird")
 SURE_OF_CAT = [0.95, 0.03, 0.02]  # These are probabilities for ANIMALS.
@@ -42,7 +42,7 @@ def grade(rows, read_as=None):
     table = make_table(rows)
     # Split the table unevenly, to catch any metric that depends on how the rows are batched.
     batches = [table[:1], table[1:3], table[3:]]
-    return Gold([], read_as).questions(batches)
+    return GoldReader([], read_as).questions(batches)
 
 
 def evaluate(rows, read_as=None):

@@ -69,7 +69,7 @@ def test_the_temperature_lowers_the_calibration_error(fits):
 
 def test_accepted_rows_reach_the_precision(fits, overconfident_rows):
     assert fits[0].held_out["precision"] == pytest.approx(0.9, abs=0.03)
-    corrected = Corrections(fits={"a": fits[0]}).applied(make_table(overconfident_rows))
+    corrected = Corrections(fits={"a": fits[0]}).apply(make_table(overconfident_rows))
     accepted = [row for row in corrected.to_pylist() if not row["needs_review"]]
     assert evaluate(accepted)["decisions"]["accuracy"] == pytest.approx(0.9, abs=0.02)
 
@@ -83,7 +83,7 @@ def test_an_unreachable_precision_marks_every_row_for_review():
     rows = rows_at_chance(60)
     (fit,) = calibrate(grade(rows), precision=0.9).fits
     assert fit.threshold is None
-    corrected = Corrections(fits={None: fit}).applied(make_table(rows))  # These rows have None as their question id.
+    corrected = Corrections(fits={None: fit}).apply(make_table(rows))  # These rows have None as their question id.
     assert corrected["needs_review"].to_pylist() == [True] * 60
 
 

@@ -13,8 +13,8 @@ import pytest
 
 from batchrun.core.errors import Refusal
 from batchrun.quality import decisions, evaluation
-from batchrun.quality.gold import Gold
-from batchrun.quality.unread import refuse_unreadable
+from batchrun.quality.gold import GoldReader
+from batchrun.quality.pending_gold import refuse_unreadable
 from tests.quality.rows import SURE_OF_CAT, calibrate, evaluate, grade, make_row, make_table
 
 MATERIALS = ["Wood", "Tin", "Wool", "Clay"]
@@ -174,7 +174,7 @@ def test_a_questions_gold_column_is_chosen_once():
 def test_an_empty_gold_value_from_the_task_overrides_other_columns(metadata, has_value):
     # "_gold" holds the value that the task file names as gold. Only rows with no gold value are offered for review.
     row = make_row(1, None, metadata=json.dumps(metadata))
-    assert Gold([], None).has_value(row) == has_value
+    assert GoldReader([], None).has_value(row) == has_value
 
 
 def graded_with_file(num_sampled, num_in_file, num_unlabelled=1, id_column="batchrun_id"):
@@ -188,7 +188,7 @@ def graded_with_file(num_sampled, num_in_file, num_unlabelled=1, id_column="batc
     rows = [make_row(number, value, [0.9, 0.05, 0.05]) for number, value in enumerate(gold_values)]
     ids_in_file = map(str, range(num_sampled, num_sampled + num_in_file))
     rows_in_file = {request_id: [{id_column: request_id, "predicted_reviewed": "cat"}] for request_id in ids_in_file}
-    return Gold([], None, rows_in_file).questions([make_table(rows)])
+    return GoldReader([], None, rows_in_file).questions([make_table(rows)])
 
 
 def test_rows_from_a_review_alone_cannot_be_calibrated():

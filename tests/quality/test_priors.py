@@ -27,7 +27,7 @@ def rows():
 @pytest.fixture(scope="module")
 def corrected(rows):
     table = make_table(rows)
-    return Priors([table]).applied(table)
+    return Priors([table]).apply(table)
 
 
 def test_the_prior_divides_by_the_mean(corrected):
@@ -42,9 +42,9 @@ def test_the_choice_follows_the_corrected_probabilities(corrected):
 def test_the_prior_is_bitwise_identical_for_any_order_of_rows(rows, corrected):
     shuffled = make_table(random.Random(0).sample(rows, len(rows)))
     priors = Priors([shuffled[:7], shuffled[7:]])
-    assert priors.applied(make_table(rows)).to_pylist() == corrected.to_pylist()
+    assert priors.apply(make_table(rows)).to_pylist() == corrected.to_pylist()
 
 
 def test_fewer_rows_than_options_give_no_prior(rows):
     table = make_table(rows)
-    assert Priors([make_table(rows[:2])]).applied(table) == table
+    assert Priors([make_table(rows[:2])]).apply(table) == table

@@ -25,7 +25,7 @@ from batchrun.io import xlsx
 from batchrun.io.export import WRITERS, write_for_next_pass
 from batchrun.io.tables import in_batches
 from batchrun.manifests.manifest import Manifest
-from batchrun.manifests.parser import Reading
+from batchrun.manifests.parser import ParseOptions
 from batchrun.manifests.table import OwnColumns
 from tests.support.command import run_command, write_jsonl
 from tests.support.manifests import read
@@ -60,7 +60,7 @@ def small_batches(monkeypatch):
 
 
 def manifest_of(*paths):
-    return Manifest(paths, Reading(any_columns=True), lambda warning: None)
+    return Manifest(paths, ParseOptions(any_columns=True), lambda warning: None)
 
 
 def exported(writer, *paths):

@@ -16,7 +16,7 @@ import yaml
 
 from batchrun.core.errors import JobError
 from batchrun.jobs.command_line import job_from
-from batchrun.quality.gold import Gold
+from batchrun.quality.gold import GoldReader
 from batchrun.quality.tuning import Tuning
 from batchrun.results.report import _tuning
 from batchrun.training.tune.gold_rows import GoldRows, gold_questions
@@ -33,7 +33,7 @@ def letters_with_examples(job, examples_file):
 
     The examples are written to `examples_file`.
     """
-    questions = gold_questions(job, Gold(specs=(), read_as=None))
+    questions = gold_questions(job, GoldReader(specs=(), read_as=None))
     rows_with_gold = list(questions["q"].decisions)
     rows = GoldRows("q", job.task_content.questions["q"], rows_with_gold, reads_files=False)
     strategies = {strategy.name: strategy for strategy in strategies_for(job, rows, examples_file)}

@@ -53,7 +53,7 @@ class Option:
     group: str = ""  # Commands and API functions accept settings by group. `options_in` in `table.py` lists the groups.
     # The kinds of request that it affects: "generation", "decision" or "typed". It is part of those requests' hashes.
     kinds: tuple[str, ...] = ()
-    in_records: bool = False  # Whether a manifest record can set it, through a field of the same name.
+    is_record_field: bool = False  # Whether a manifest record can set it, through a field of the same name.
 
     # How its value is checked.
     check: values.Check | None = None  # Replaces the check that the type implies.
@@ -61,12 +61,12 @@ class Option:
     normalise: Callable[[Any], Any] | None = None  # Applied after the check.
     needs: str | None = None  # Another setting that must be given whenever this one is.
     conflicts: tuple[str, ...] = ()  # Settings that cannot be combined with this one.
-    because: str = ""  # The reason for the conflict, for the error message, if it is not obvious.
+    conflict_reason: str = ""  # The reason for the conflict, for the error message, if it is not obvious.
 
     # How it is written as a flag.
     spelling: str | None = None  # The flag, if it is not derived from the name: --cache-size for `cache_bytes`.
     parse: Callable[[str], Any] | None = None  # Turns the flag's text into a value, if the type is not enough.
-    show: Callable[[Any], str] | None = None  # Turns a value back into the flag's text.
+    to_text: Callable[[Any], str] | None = None  # Turns a value back into the flag's text.
     bare: str | None = None  # The value of the flag when it is given alone: --ignore-eos means --ignore-eos true.
     is_repeatable: bool = False
 
@@ -111,7 +111,7 @@ class Option:
     @cached_property
     def checked(self) -> Callable[[Any], Any]:
         """A function that validates a value and returns it in normalised form, or raises RowError."""
-        check = self.check or values.typed(self.type, self.wanted, is_strict=self.in_records)
+        check = self.check or values.typed(self.type, self.wanted, is_strict=self.is_record_field)
         normalise = self.normalise
 
         def checked_value(value: Any) -> Any:

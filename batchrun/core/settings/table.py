@@ -39,12 +39,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 # These are shorthands for `option`, named after the kinds of request that the setting affects. A "generation" writes
 # text, a "decision" picks among given options, and a "typed" request is a decision with a fixed prompt.
 #
-# A record of the manifest (the job's input) can set these through a field of the same name. `in_records=False` turns
-# that off for names like `evidence` or `layout`, which are more likely to be the user's own columns.
-_for_generations = partial(option, in_records=True, kinds=("generation",))
-_for_decisions = partial(option, in_records=True, kinds=("decision",))
-_for_prompts = partial(option, in_records=True, kinds=("generation", "decision"))
-_for_all_kinds = partial(option, in_records=True, kinds=("generation", "decision", "typed"))
+# A record of the manifest (the job's input) can set these through a field of the same name. `is_record_field=False`
+# turns that off for names like `evidence` or `layout`, which are more likely to be the user's own columns.
+_for_generations = partial(option, is_record_field=True, kinds=("generation",))
+_for_decisions = partial(option, is_record_field=True, kinds=("decision",))
+_for_prompts = partial(option, is_record_field=True, kinds=("generation", "decision"))
+_for_all_kinds = partial(option, is_record_field=True, kinds=("generation", "decision", "typed"))
 
 _AdditivePenalty = Annotated[float, Meta(ge=-2, le=2)]
 
@@ -115,7 +115,7 @@ class Settings:
         heading=Heading.STATES,
         metavar="K",
         group="states",
-        in_records=False,
+        is_record_field=False,
     )
     tap_layers: tuple[int, ...] = _for_all_kinds(
         (),
@@ -123,7 +123,7 @@ class Settings:
         heading=Heading.STATES,
         metavar="I,J,...",
         group="states",
-        in_records=False,
+        is_record_field=False,
         check=checks.indices,
         parse=checks.parse_integers,
     )
@@ -132,7 +132,7 @@ class Settings:
         "Whether saved hidden states pass through the model's final norm.",
         heading=Heading.STATES,
         group="states",
-        in_records=False,
+        is_record_field=False,
         bare="final",
         needs="tap_layers",
     )
@@ -140,7 +140,7 @@ class Settings:
         "document-first",
         "The order of a prompt. question-first lets short texts share the question as a prefix.",
         heading=Heading.PROMPTS,
-        in_records=False,
+        is_record_field=False,
     )
     scoring: Literal["letter", "text", "name"] = _for_decisions(
         "letter", "Score each option by the probability of its letter, its text or its name.", heading=Heading.DECISIONS
@@ -219,13 +219,13 @@ class Settings:
         conflicts=("json_schema", "regex"),
     )
     sanitize_logits: bool = _for_generations(
-        False, "Replace and count NaN and infinite logits.", heading=Heading.GENERATION, in_records=False
+        False, "Replace and count NaN and infinite logits.", heading=Heading.GENERATION, is_record_field=False
     )
     window: Count | None = _for_generations(
         None,
         "Let a generation see only its last N tokens.",
         heading=Heading.GENERATION,
-        in_records=False,
+        is_record_field=False,
         conflicts=("evidence", "tap_layers"),
     )
     pass1_logits: bool = _for_all_kinds(
@@ -233,7 +233,7 @@ class Settings:
         "Save the logits of a two-pass model's first pass.",
         heading=Heading.STATES,
         group="states",
-        in_records=False,
+        is_record_field=False,
         conflicts=("window",),
     )
     presence_penalty: _AdditivePenalty = _for_generations(
@@ -263,29 +263,29 @@ class Settings:
         "error",
         "For a document that does not fit: fail, read its start, or read it in chunks.",
         heading=Heading.DOCUMENTS,
-        in_records=False,
+        is_record_field=False,
     )
     chunk_tokens: Count | None = _for_prompts(
         None,
         "With --long, the most tokens in a chunk's prompt.",
         heading=Heading.DOCUMENTS,
         default_text="--max-length",
-        in_records=False,
+        is_record_field=False,
     )
     overlap: Index = _for_prompts(
-        64, "Tokens that neighbouring chunks have in common.", heading=Heading.DOCUMENTS, in_records=False
+        64, "Tokens that neighbouring chunks have in common.", heading=Heading.DOCUMENTS, is_record_field=False
     )
     merge: Literal["mean", "max", "any", "list"] = _for_decisions(
         "mean",
         "How the chunks' decisions combine. Generations always give a list.",
         heading=Heading.DOCUMENTS,
-        in_records=False,
+        is_record_field=False,
     )
     reason: int = _for_decisions(
         0,
         "Generate up to N tokens of reasoning before a decision.",
         heading=Heading.DECISIONS,
-        in_records=False,
+        is_record_field=False,
         check=checks.reason,
         parse=checks.parse_json_or_text,
     )
@@ -358,7 +358,7 @@ class EngineOptions:
         group="loading",
         spelling="--cache-size",
         parse=checks.parse_size,
-        show="{}B".format,
+        to_text="{}B".format,
     )
     step_tokens: Count | None = option(
         None,
@@ -404,7 +404,7 @@ class EngineOptions:
         "Prune the KV cache, which is lossy, by this file from `batchrun kv-stats`.",
         heading=Heading.PRUNING,
         conflicts=("speculate", "window", "pass1_logits"),
-        because="in a pruned cache, a token's slot is not its position",
+        conflict_reason="in a pruned cache, a token's slot is not its position",
     )
     kv_budget: Count | None = option(
         None,
@@ -611,7 +611,7 @@ class JobOptions:
 
 
 # The settings that a manifest record can set for itself.
-RECORD_SETTINGS = {name: setting for name, setting in OPTIONS.items() if setting.in_records}
+RECORD_SETTINGS = {name: setting for name, setting in OPTIONS.items() if setting.is_record_field}
 
 
 def options_in(*groups: str) -> list[Option]:

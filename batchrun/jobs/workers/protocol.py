@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from batchrun.core.errors import JobError
 from batchrun.core.outcome_batch import OutcomeBatch
@@ -24,25 +24,26 @@ class Load:
     """The job tells the worker which model to load."""
 
     load_config: LoadConfig
-    memory_sharers: int  # The number of workers, including this one, that share the same memory.
+    memory_sharers: int  # The number of workers, including this one, that share the host's RAM. It is 1 on a GPU.
 
 
 @dataclass(frozen=True)
 class Ready:
     """The worker has loaded the model, and asks for its first batch."""
 
-    numerics: Facts  # The facts that affect answers only through rounding, such as the device and the kernels.
+    numerics: Facts  # The device, the kernels and other details that can change floating-point results.
     notices: list[str]  # Messages to show to the user.
 
 
 @dataclass(frozen=True)
 class WorkBatch:
-    """Requests for a worker, stored as parallel columns. The worker starts on one batch each time it asks for one."""
+    """Requests for a worker, stored as parallel columns. A worker asks for each with `Ready` or a `Report`."""
 
     numbers: Sequence[int]  # These identify the requests in the worker's reports.
+    # A request's id and question id form its key, which seeds its sampling. A lone prompt has no question id.
     ids: Sequence[str]
     question_ids: Sequence[str | None]
-    templates: Sequence[Query]  # A template is a query apart from its document. Many requests may share one object.
+    templates: Sequence[Query]  # A template is a query with its document left out. Many requests may share one.
     documents: Sequence[str | None]
 
     @staticmethod
@@ -56,20 +57,25 @@ class WorkBatch:
 
     def take(self, rows: Sequence[int]) -> "WorkBatch":
         """Return the requests at these rows, in that order."""
-        return WorkBatch(*(list(map(column.__getitem__, rows)) for column in vars(self).values()))
+        columns = [[column[row] for row in rows] for column in self._columns()]
+        return WorkBatch(*columns)
 
     def slice(self, start: int, end: int) -> "WorkBatch":
         """Return the requests from row `start` up to, but not including, row `end`."""
-        return WorkBatch(*(column[start:end] for column in vars(self).values()))
+        columns = [column[start:end] for column in self._columns()]
+        return WorkBatch(*columns)
 
     @staticmethod
     def joined(batches: Sequence["WorkBatch"]) -> "WorkBatch":
         """Return the requests of all these batches, in order."""
         whole = WorkBatch([], [], [], [], [])
         for batch in batches:
-            for column, values in zip(vars(whole).values(), vars(batch).values(), strict=True):
+            for column, values in zip(whole._columns(), batch._columns(), strict=True):
                 column.extend(values)
         return whole
+
+    def _columns(self) -> list[Any]:
+        return [self.numbers, self.ids, self.question_ids, self.templates, self.documents]
 
     def submissions(self) -> Iterator[tuple[int, tuple[str, str | None], Query]]:
         """Yield the arguments of `Engine.submit` for each request: its number, its key and its query."""

@@ -15,7 +15,9 @@ class JobContext(NamedTuple):
 
     defaults: Fields  # The request settings from command-line flags.
     model_name: str  # The job's model, as `short_model_name` returns it.
-    earlier_defaults: bool  # Use the default settings of releases up to 0.3. See `Reading` in `manifests/parser.py`.
+    earlier_defaults: (
+        bool  # Use the default settings of releases up to 0.3. See `ParseOptions` in `manifests/parser.py`.
+    )
     earlier_rules: bool  # Use the laxer input checks of those releases.
 
     def add_service_defaults(self, fields: Fields) -> None:

@@ -68,8 +68,10 @@ def _checked_criteria(criteria: Any, primitive: str) -> tuple[list[str], list[st
     ids = [_not_blank("criteria", criterion.get("id")) for criterion in criteria]
     descriptions = [_not_blank("criteria", criterion.get("description")) for criterion in criteria]
     if len(set(ids)) < len(ids):
-        raise values.bad("criteria", ids, "each an id of its own")
-    if primitive != "choice" and [values.without_nulls(criterion) for criterion in criteria] != _YES_AND_NO:
+        raise values.bad("criteria", ids, "unique ids")
+    # Arrow and Parquet give each object the keys of all the others, as nulls.
+    criteria_as_written = [values.without_nulls(criterion) for criterion in criteria]
+    if primitive != "choice" and criteria_as_written != _YES_AND_NO:
         raise values.bad("criteria", criteria, f"exactly {_YES_AND_NO} for {primitive}")
     return ids, descriptions
 

@@ -11,7 +11,7 @@ from batchrun.runtime.answers.taps import Taps
 from batchrun.runtime.answers.tasks import Branch, Task
 from batchrun.runtime.config import Feature
 from batchrun.runtime.kinds import columns
-from batchrun.runtime.models.decoder import decoder_with
+from batchrun.runtime.models.decoder import decoder_supporting
 from batchrun.runtime.models.network import KVCache, Network
 
 
@@ -19,7 +19,7 @@ class AnswerBuilder:
     """Builds answers. `branches.py` calls `observe` as each branch ends, and `build` after a task's last branch."""
 
     def __init__(self, network: Network, cache: KVCache, *, execution: str, speculates: bool) -> None:
-        self._decoder = decoder_with(network, Feature.HIDDEN_STATES)
+        self._decoder = decoder_supporting(network, Feature.HIDDEN_STATES)
         self._cache = cache
         self._execution = execution
         self._speculates = speculates

@@ -17,7 +17,7 @@ from batchrun.runtime.answers.tasks import Path
 from batchrun.runtime.config import Feature
 from batchrun.runtime.kernels.plain import Linear
 from batchrun.runtime.kinds.kind import Reading, Readout
-from batchrun.runtime.models.decoder import decoder_with
+from batchrun.runtime.models.decoder import decoder_supporting
 from batchrun.runtime.models.network import KVCache, Network
 from batchrun.runtime.transfers import Download, upload
 
@@ -26,7 +26,7 @@ class LinearProbes:
     """A job's probes, loaded onto the same device as the model's LM head."""
 
     def __init__(self, files: Iterable[ProbeFile], network: Network, cache: KVCache) -> None:
-        self._decoder = decoder_with(network, Feature.HIDDEN_STATES)
+        self._decoder = decoder_supporting(network, Feature.HIDDEN_STATES)
         self._cache = cache
         kernels = network.head_kernels
         self._linears: dict[str, Linear] = {}  # Keyed by the SHA-256 of the probe's file.

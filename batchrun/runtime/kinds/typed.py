@@ -16,7 +16,7 @@ from batchrun.core.values import LETTERS
 from batchrun.runtime.config import Feature
 from batchrun.runtime.kinds.kind import Columns, Reading, Readout
 from batchrun.runtime.kinds.letters import Letters, unstable_letters
-from batchrun.runtime.models.decoder import decoder_with
+from batchrun.runtime.models.decoder import decoder_supporting
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompt_format import PromptFormat
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
@@ -49,7 +49,7 @@ class Typed(Letters):
 
         At the model's early exit (`at_exit`), only the letters' rows of the LM head are multiplied.
         """
-        decoder = decoder_with(network, Feature.EARLY_EXIT) if at_exit else None
+        decoder = decoder_supporting(network, Feature.EARLY_EXIT) if at_exit else None
         if decoder is None:
             return super().read(network, prompts, rows, at_exit)
         download = Download(logits=decoder.candidate_logits(rows).float())

@@ -381,7 +381,7 @@ class Decoder:
         return F.rms_norm(residual.to(weight.device), weight.shape, weight, self.config.norm_epsilon)
 
 
-def decoder_with(network: Network, feature: Feature) -> Decoder | None:
+def decoder_supporting(network: Network, feature: Feature) -> Decoder | None:
     """Return the network, typed as a Decoder, if it supports a feature. Otherwise return None.
 
     The network need not be a real Decoder, but must implement the Decoder methods that the feature uses.

@@ -1,4 +1,4 @@
-"""Builds SpikeWhale, a custom tokenizer that some single-file models come with, using the tokenizers library.
+"""Builds SpikeWhale, a custom tokenizer of some checkpoints in torch.save files, using the tokenizers library.
 
 SpikeWhale is greedy: at each position it takes the longest matching "key", which is the text of a vocabulary entry.
 Here one regular expression, built from a trie of the keys, splits a text in that way. A WordLevel model then looks up

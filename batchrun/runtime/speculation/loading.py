@@ -13,7 +13,7 @@ from batchrun.runtime.config import DecoderConfig, Feature, ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.config import read_config
-from batchrun.runtime.models.decoder import Decoder, decoder_with
+from batchrun.runtime.models.decoder import Decoder, decoder_supporting
 from batchrun.runtime.models.families import FAMILIES
 from batchrun.runtime.models.features import has_recurrent_layers, supports
 from batchrun.runtime.models.network import Network
@@ -81,7 +81,7 @@ def _load_drafter(
         raise Refusal(f"--speculate cannot serve this {config.family} model: its cache cannot be wound back")
     if method == "ngram":
         return NgramProposer()
-    target = decoder_with(network, Feature.LEARNED_DRAFTERS)
+    target = decoder_supporting(network, Feature.LEARNED_DRAFTERS)
     if target is None:
         raise Refusal(
             f"--speculate {method} needs a model of a tuned family, and {config.family} takes the general path"

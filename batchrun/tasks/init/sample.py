@@ -1,7 +1,7 @@
 """Reads a table's first rows, from which `batchrun init` guesses a task. `sample_of` is the entry point.
 
 Most of the work is to tell whether the first line is a header or data. If it is data, the columns get made-up names.
-A "manifest" is a job's input file, and a `Reading` holds the options for parsing it, such as its encoding.
+A "manifest" is a job's input file, and a `ParseOptions` holds the options for parsing it, such as its encoding.
 """
 
 import keyword
@@ -17,7 +17,7 @@ from batchrun.core.requests import GOLD_FIELDS
 from batchrun.manifests.formats.grid import Grid
 from batchrun.manifests.formats.text import TextFile
 from batchrun.manifests.manifest import Manifest
-from batchrun.manifests.parser import Reading
+from batchrun.manifests.parser import ParseOptions
 from batchrun.manifests.record import Fields, Notation, folded
 from batchrun.tasks.cells import readings_of
 from batchrun.tasks.init.roles import Columns, classes_among, is_prose, name_of
@@ -42,8 +42,8 @@ class Table:
     """The table to guess a task for."""
 
     path: Path  # This is the first input file, as the user named it.
-    reading: Reading
-    open: Callable[[Reading], Manifest]  # This opens the input with the given parsing options.
+    reading: ParseOptions
+    open: Callable[[ParseOptions], Manifest]  # This opens the input with the given parsing options.
 
     def with_header(self, header: str) -> "Table":
         """Return a copy that uses these comma-separated column names, and treats the file's first line as data."""

@@ -16,7 +16,7 @@ from batchrun.manifests.manifest import Manifest
 from batchrun.manifests.record import Fields, Source
 from batchrun.manifests.scanning import scan_unique
 from batchrun.quality import decisions
-from batchrun.quality.gold import Gold
+from batchrun.quality.gold import GoldReader
 from batchrun.quality.labelled import Graded, Labelled, labelled
 from batchrun.tasks.examples import as_row, balanced, example_of
 from batchrun.tasks.task import Question
@@ -30,7 +30,7 @@ _EXAMPLES_WITH_PER_ROW_OPTIONS = 4
 _ROWS_PER_EXAMPLE = 4  # At most one row in four becomes an example, which leaves the rest for measuring accuracy.
 
 
-def gold_questions(job: Job, gold: Gold) -> dict[str | None, Labelled]:
+def gold_questions(job: Job, gold: GoldReader) -> dict[str | None, Labelled]:
     """Return the manifest's rows with gold values, by question id.
 
     Each row holds its parsed `query`, and a `record` with the arguments of `RecordParser.parse`. The record lets a

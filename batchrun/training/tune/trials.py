@@ -177,7 +177,7 @@ class Trial:
         can_use_prior = self.rows.has_fixed_options or is_scored_by_letter
         if not can_use_prior:
             return {PLAIN: plain}
-        corrected = _predictions_in(Priors([table]).applied(table), list(answers))
+        corrected = _predictions_in(Priors([table]).apply(table), list(answers))
         if question.prior == "batch":  # The prior is part of the strategy itself.
             return {PLAIN: corrected}
         return {PLAIN: plain, WITH_PRIOR: corrected}

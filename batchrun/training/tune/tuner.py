@@ -17,11 +17,11 @@ from batchrun.jobs.command_line import job_from
 from batchrun.jobs.job import Job
 from batchrun.jobs.resume.model_identity import facts_for_probes, load_config_for
 from batchrun.jobs.session import Session
-from batchrun.quality.gold import Gold
+from batchrun.quality.gold import GoldReader
 from batchrun.quality.graded import count_of
 from batchrun.quality.labelled import Labelled
+from batchrun.quality.pending_gold import refuse_unreadable
 from batchrun.quality.tuning import Compared, Tuning
-from batchrun.quality.unread import refuse_unreadable
 from batchrun.runtime.config import Feature
 from batchrun.runtime.engines import spec_of
 from batchrun.runtime.models.config import read_config
@@ -40,7 +40,12 @@ _MAX_LISTED_CHARACTERS = 200  # An error message truncates its list of field nam
 
 
 def tune_task(
-    job: Job, gold: Gold, target: Path, max_cost: float, gold_files: Sequence[Path] = (), skips_unmatched: bool = False
+    job: Job,
+    gold: GoldReader,
+    target: Path,
+    max_cost: float,
+    gold_files: Sequence[Path] = (),
+    skips_unmatched: bool = False,
 ) -> Tuning:
     """Write the tuned task to `target`, and return how the strategies compared.
 
@@ -95,7 +100,7 @@ def _probe_depths(num_layers: int) -> tuple[int, ...]:
     return tuple(sorted(depths))
 
 
-def _find_gold_rows(job: Job, gold: Gold, skips_unmatched: bool) -> tuple[list[GoldRows], dict[str, Compared]]:
+def _find_gold_rows(job: Job, gold: GoldReader, skips_unmatched: bool) -> tuple[list[GoldRows], dict[str, Compared]]:
     """Return the gold rows of each tunable question, and a report entry (`Compared`) for every question, by id."""
     task = task_of(job)
     labelled_by_question = gold_questions(job, gold)

@@ -1,5 +1,7 @@
 // The operations between the matrix products (norms, activations, convolution and RoPE), each computed one row at a
 // time. A row is one token. plain.py has the reference version of each operation.
+//
+// `load_some` and `store_some` take the number of values that are left, and handle at most one vector of them.
 #pragma once
 
 #include <cmath>
@@ -8,12 +10,12 @@
 
 constexpr int PARALLEL_ROWS = 16;  // With fewer rows, waking the other threads costs more than it saves.
 
-// The activation of a gated product, as in panels.py.
+// The activation of a gated product. The numbers must match those in panels.py.
 enum Gate { UNGATED, SILU, GELU };
 
 inline Floats silu(Floats x) { return x / one_plus_exp(-x); }
 
-// Returns the SiLU or the GELU of x, with only as much precision as the type T needs.
+// Returns the SiLU or the GELU of x, with only as much precision as the type T needs. `gate` must not be UNGATED.
 // GELU's tanh form is x * sigmoid(c * x + 0.044715 * c * x^3), where c is 2 * sqrt(2 / pi).
 // Below, 1.595769122 is c and 0.07135481627 is 0.044715 * c. Both are negated because sigmoid(y) is 1 / (1 + e^-y).
 template <class T>

@@ -2,10 +2,12 @@
 
 A decision is an answer chosen among options, and a gold value is a row's known right answer. A reading is one way to
 interpret that value: 1 may be the option "1", the first option or the second. The reading can only be chosen after all
-rows have been seen, and until then the rows are called "unread". Each distinct gold value is interpreted in every
+rows have been seen, and until then the rows are "pending". Each distinct gold value is interpreted in every
 reading up front, so that the rows' metadata need not be kept.
 
-`gold_rows.py` calls `pending_gold_of` for each block (batch) of rows, and `resolved` once the reading has been chosen.
+A value that names no option is "unmatched". Unless it marks a missing label, like "n/a", it is also "unreadable".
+
+`gold_rows.py` calls `pending_gold_of` for each block (batch) of rows, and `apply_reading` once the reading is chosen.
 """
 
 from dataclasses import dataclass, replace
@@ -15,8 +17,8 @@ import numpy as np
 
 from batchrun.core.errors import Refusal
 from batchrun.quality import readings
-from batchrun.quality.graded import MAX_UNMATCHED_EXAMPLES, Decisions, Question, Questions
-from batchrun.quality.ties import NO_OPTION, Cases
+from batchrun.quality.graded import MAX_UNMATCHED_EXAMPLES, Decisions, GradedQuestion, GradedQuestions
+from batchrun.quality.ties import NO_OPTION, CaseOptions
 
 
 class Case(NamedTuple):
@@ -31,10 +33,10 @@ class Case(NamedTuple):
 class PendingGold:
     """A block of decisions, with the options that their gold values name in each possible reading."""
 
-    decisions: Decisions  # Their `gold` array is not filled in until `resolved`.
-    is_counted: bool  # False for rows that are few-shot examples, or that a linear probe was fitted on.
+    decisions: Decisions  # Their `gold` array is not filled in until `apply_reading`.
+    is_evaluated: bool  # False for rows that are few-shot examples, or that a linear probe was fitted on.
     case_of_row: np.ndarray  # The index of each row's case.
-    cases: Cases  # The correct options of each case, in each reading.
+    cases: CaseOptions  # The correct options of each case, in each reading.
     is_placeholder: np.ndarray  # Whether each case's value marks a missing label, like "n/a".
     is_minus_one: np.ndarray  # Whether each case's value is -1, which may also mark a missing label.
     unmatched_examples: dict[str, list[str]]  # For each reading, a few values that name no option in it.
@@ -44,7 +46,7 @@ def pending_gold_of(
     block: Decisions,
     cases: list[Case],
     case_of_row: np.ndarray,
-    is_counted: bool,
+    is_evaluated: bool,
     read_as: str | None,
     earlier_rules: bool,
 ) -> PendingGold:
@@ -55,7 +57,8 @@ def pending_gold_of(
     """
     option_sets = block.option_sets.to_pylist()
     is_multi_label = block.probabilities.is_multi_label
-    # A multi-label question has a yes/no part for each label. Any other question has one part.
+    # A multi-label question has a yes/no part for each label. Any other question has one part. A part holds the index
+    # of its correct option. An unmatched case has NO_OPTION in every part, so looking at the first part is enough.
     num_parts = len(option_sets[0]) if is_multi_label else 1
     no_options = [NO_OPTION] * num_parts
     # In a multi-label question, a value like "-" may mean that no label applies, so it does not count as missing.
@@ -71,16 +74,17 @@ def pending_gold_of(
             options = readings.correct_options(
                 case.value,
                 option_sets[case.option_set],
-                # Ignore the dataset's labels in the user's chosen reading, so that they cannot override it.
+                # The user's chosen reading ignores the dataset's labels. Otherwise, with labels 1, 2 and 3, the value 1
+                # would mean the first option even under `--gold-as index`.
                 option_labels=[] if reading == read_as else case.option_labels,
                 is_multi_label=is_multi_label,
                 reading=reading,
                 earlier_rules=earlier_rules,
             )
-            options_of_cases.append(options or no_options)
+            options_of_cases.append(no_options if options is None else options)
             if options is None:
                 unmatched_cases.append(index)
-        # int16 saves memory: there is one array per reading, and `resolved` expands one of them to all rows.
+        # int16 saves memory: there is one array per reading, and `apply_reading` expands one of them to all rows.
         options_by_reading[reading] = np.array(options_of_cases, np.int16)
         # Put placeholders last, since values that are really wrong make better examples in a message.
         unmatched_cases.sort(key=lambda index: is_placeholder[index])
@@ -89,11 +93,12 @@ def pending_gold_of(
 
     return PendingGold(
         decisions=block,
-        is_counted=is_counted,
+        is_evaluated=is_evaluated,
         case_of_row=case_of_row,
-        cases=Cases(
+        cases=CaseOptions(
             options=options_by_reading,
             num_rows=np.bincount(case_of_row).astype(np.int32),
+            # These two help `ties.py` to choose a reading when several fit.
             options_are_positions=all(map(readings.options_are_positions, option_sets)),
             starts_with_yes=any(map(readings.starts_with_yes, option_sets)),
         ),
@@ -103,21 +108,21 @@ def pending_gold_of(
     )
 
 
-def resolved(blocks: list[PendingGold], reading: str) -> Question:
+def apply_reading(blocks: list[PendingGold], reading: str) -> GradedQuestion:
     """Apply the chosen reading to one question's blocks. Keep the rows whose gold names an option; count the rest."""
     # Datasets often write -1 for an unlabelled row. But if some option never appears as a gold value, -1 may stand for
     # that option (as with the labels -1 and 1), so it cannot be treated as missing.
     minus_one_is_missing = _names_every_option(blocks, reading)
-    question = Question(read_as=reading)
+    question = GradedQuestion(read_as=reading)
     for block in blocks:
-        if not block.is_counted:
+        if not block.is_evaluated:
             continue
         options_of_cases = block.cases.options[reading]
         decisions = replace(block.decisions, gold=options_of_cases[block.case_of_row])
         matched_rows = np.flatnonzero(decisions.gold[:, 0] != NO_OPTION)
         is_missing = block.is_placeholder | (block.is_minus_one & minus_one_is_missing)
         is_unreadable = (options_of_cases[:, 0] == NO_OPTION) & ~is_missing
-        block_summary = Question(
+        block_summary = GradedQuestion(
             unmatched=len(decisions) - len(matched_rows),
             unreadable=int(block.cases.num_rows[is_unreadable].sum()),
             unmatched_examples=block.unmatched_examples[reading],
@@ -135,11 +140,12 @@ def _names_every_option(blocks: list[PendingGold], reading: str) -> bool:
     named_options = set()
     for block in blocks:
         named_options.update(np.unique(block.cases.options[reading][:, 0]).tolist())
+    # All option lists in a block have the same length.
     num_options = max(len(block.decisions.option_sets[0]) for block in blocks)
     return named_options >= set(range(num_options))
 
 
-def refuse_unreadable(questions: Questions) -> None:
+def refuse_unreadable(questions: GradedQuestions) -> None:
     """Raise if any gold value names no option and is not a placeholder for a missing label.
 
     Such rows are seldom a random sample, so metrics over only the other rows would be misleading.

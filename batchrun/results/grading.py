@@ -14,9 +14,9 @@ from batchrun.core.errors import Refusal
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console, records
 from batchrun.quality import calibration, evaluation
-from batchrun.quality.gold import Gold
-from batchrun.quality.graded import Questions
-from batchrun.quality.unread import refuse_unreadable
+from batchrun.quality.gold import GoldReader
+from batchrun.quality.graded import GradedQuestions
+from batchrun.quality.pending_gold import refuse_unreadable
 from batchrun.results.current import current_tables
 from batchrun.results.pairing import pairing_of
 from batchrun.results.results import Results
@@ -28,7 +28,7 @@ _LIST_CHARACTERS = 200  # A list of names or values in a message is cut to this 
 def evaluate_output(
     folder: OutputFolder,
     given: Mapping[str, Any],
-    gold: Gold,
+    gold: GoldReader,
     other: OutputFolder | None,
     by: str | None,
     skips_unmatched: bool = False,
@@ -48,7 +48,7 @@ def evaluate_output(
     questions = grade(gold, tables, skips_unmatched)
 
     metrics: dict[str, Any] = {}
-    their_questions = Questions()
+    their_questions = GradedQuestions()
     if other:
         their_answers: list[pa.Table] = []
         their_tables = _collecting_answers(_paired_tables(results, other, given), their_answers)
@@ -73,7 +73,7 @@ def evaluate_output(
 def calibrate_output(
     folder: OutputFolder,
     given: Mapping[str, Any],
-    gold: Gold,
+    gold: GoldReader,
     precision: float,
     held_out: float,
     confidence: float,
@@ -96,7 +96,7 @@ def calibrate_output(
     return fitted
 
 
-def configure_gold(gold: Gold, folder: OutputFolder, given: Mapping[str, Any]) -> None:
+def configure_gold(gold: GoldReader, folder: OutputFolder, given: Mapping[str, Any]) -> None:
     """Fill in `gold`'s settings from the job, in place.
 
     The precedence for --gold-as is: this command's flag, then the latest run's flag, then the task file.
@@ -107,19 +107,20 @@ def configure_gold(gold: Gold, folder: OutputFolder, given: Mapping[str, Any]) -
     setting_of_run = record.job.gold_as if record and "gold_as" in record.job.given else None
     setting_of_task = task.settings.get("gold_as") if task else None
     gold.read_as = gold.read_as or setting_of_run or setting_of_task
+    # A column that the task gives to one question as `gold` must not be guessed as another question's.
     gold.claimed_columns = gold_columns_of(task)
 
 
 def tables_to_grade(results: Results, given: Mapping[str, Any], with_priors: bool = True) -> Iterator[pa.Table]:
-    """Return the stored rows, updated from the current manifest, and without the stored calibration.
+    """Return the stored rows, uncalibrated, with the metadata (and so the gold values) that the manifest has now.
 
     `with_priors` applies the batch prior, which removes the model's overall bias towards some options.
     """
     tables = current_tables(results, given)
-    return map(results.priors.applied, tables) if with_priors else tables
+    return map(results.priors.apply, tables) if with_priors else tables
 
 
-def grade(gold: Gold, tables: Iterable[pa.Table], skips_unmatched: bool) -> Questions:
+def grade(gold: GoldReader, tables: Iterable[pa.Table], skips_unmatched: bool) -> GradedQuestions:
     """Read all the tables, and return each question's predictions together with their gold values."""
     questions = gold.questions(tables)
     if not skips_unmatched:
@@ -132,9 +133,9 @@ def _paired_tables(results: Results, other: OutputFolder, given: Mapping[str, An
     their_results = Results(other)
     tables = tables_to_grade(their_results, {})
     pairing = pairing_of(results, their_results, given)
-    if pairing is None:
+    if pairing is None:  # The ids correspond already.
         return tables
-    return map(pairing.renamed, tables)
+    return map(pairing.rename_ids, tables)
 
 
 def _collecting_answers(tables: Iterable[pa.Table], answers: list[pa.Table]) -> Iterator[pa.Table]:
@@ -144,7 +145,7 @@ def _collecting_answers(tables: Iterable[pa.Table], answers: list[pa.Table]) -> 
         yield table
 
 
-def _require_gold(questions: Questions, gold: Gold, folder: OutputFolder) -> None:
+def _require_gold(questions: GradedQuestions, gold: GoldReader, folder: OutputFolder) -> None:
     """Raise if no row has a gold value, and warn about ids in --gold-file that matched no row."""
     if not questions:
         fields = ", ".join(gold.seen_fields)[:_LIST_CHARACTERS] or "none"
@@ -158,6 +159,8 @@ def _require_gold(questions: Questions, gold: Gold, folder: OutputFolder) -> Non
 
 def _require_scored_rows(metrics: dict[str, Any], folder: OutputFolder) -> None:
     """Refuse, with the likely cause, if there are gold values but no row could be scored against one."""
+    # Scored choices and scored generations are a result. So are stale rows (answers to requests that have since been
+    # edited), because the report then explains why they were not counted.
     if metrics["decisions"] or metrics["texts"] or metrics["stale_rows"]:
         return
     examples = ", ".join(metrics["unmatched_examples"])[:_LIST_CHARACTERS]
@@ -166,5 +169,5 @@ def _require_scored_rows(metrics: dict[str, Any], folder: OutputFolder) -> None:
     elif examples:
         cause = f"its gold values, like {examples}, name no option"
     else:
-        cause = "those with gold values are errors"
+        cause = "every row with a gold value is an error row"
     raise Refusal(f"no row of {folder.path} can be judged: {cause}")

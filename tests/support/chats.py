@@ -118,12 +118,12 @@ def steering(token_ids):
     original_init = Sampler.__init__
     num_written = Counter()  # This counts the tokens generated so far in each batch slot.
 
-    def steered_init(sampler, batch, slots, logits, *others):
+    def steered_init(sampler, batch, slots, logits, *others, **keywords):
         for row, slot in enumerate(slots):
             position = min(num_written[slot], len(token_ids) - 1)  # The last token repeats.
             logits[row, token_ids[position]] += 1000
             num_written[slot] += 1
-        original_init(sampler, batch, slots, logits, *others)
+        original_init(sampler, batch, slots, logits, *others, **keywords)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Sampler, "__init__", steered_init)

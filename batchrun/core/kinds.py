@@ -27,7 +27,7 @@ class RequestKind:
 
     # The class that makes its prompts and its answer, as "module:Class". Only an engine imports it.
     implementation: str
-    # Whether a record selects this kind explicitly by its key in `KINDS`, as in {"kind": "logprob"}. Otherwise the kind
+    # Whether a record selects this kind explicitly by its key in `KINDS`, as in {"kind": "KEY"}. Otherwise the kind
     # is inferred from the record's fields: see `kind_asked_by` and `Query.kind`.
     is_named: bool = True
     # The INPUT_FIELDS that it accepts. A record that selects the kind explicitly and has any other gets an error.

@@ -25,6 +25,7 @@ from batchrun.manifests.formats.jsonl import decode_line
 from batchrun.manifests.parser import RecordParser
 from batchrun.manifests.record import Source
 from batchrun.runtime.device.hardware import native_precision
+from batchrun.runtime.engines import spec_of
 from batchrun.runtime.engines.loading import load_named_engine
 from batchrun.runtime.load_config import LoadConfig
 
@@ -40,6 +41,8 @@ class Session:
         keeps_documents: bool = False,
     ) -> None:
         """Load the model. With `keeps_documents`, documents stay in the KV cache for questions in later calls."""
+        if not spec_of(job.engine).serves_sessions:
+            raise Refusal(f"--engine {job.engine.engine} can only run a manifest; leave the flag out")
         self.job = job
         self._notify = notify
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))

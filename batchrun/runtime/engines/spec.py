@@ -22,8 +22,13 @@ class EngineSpec:
     runs_without_cuda: bool = False
     # Whether --gpus-per-worker can split a model among processes on a CPU.
     has_cpu_ranks: bool = False
-    # Whether `refusal_of` can ever return an error. If not, a job can skip checking its requests in advance.
-    refuses_requests: bool = False
+    # Whether the engine implements `SessionEngine`, which `batchrun.Engine`, `ask` and `tune` need.
+    serves_sessions: bool = False
+
+    @property
+    def refuses_requests(self) -> bool:
+        """Whether this spec overrides `refusal_of`. If not, a job can skip checking its requests in advance."""
+        return type(self).refusal_of is not EngineSpec.refusal_of
 
     def refuse_job(
         self, load_config: LoadConfig, precision: str, defaults: Mapping[str, Any], requires_installed: bool
@@ -40,8 +45,12 @@ class EngineSpec:
         return None
 
     def identity_facts(self, options: EngineOptions) -> dict[str, str]:
-        """Return the engine options that change answers, and so are stored as part of the model identity."""
-        return {}
+        """Return what this engine adds to the model identity. Rows of different identities are never mixed.
+
+        By default that is its name. An engine that gives the model's own answers returns only the options that change
+        them, so that a job can move between it and batchrun's engine.
+        """
+        return {"engine": options.engine}
 
 
 class BatchrunSpec(EngineSpec):
@@ -50,3 +59,7 @@ class BatchrunSpec(EngineSpec):
     title = "batchrun"
     loader = "batchrun.runtime.loading:load_engine"
     runs_own_networks = True
+    serves_sessions = True
+
+    def identity_facts(self, options: EngineOptions) -> dict[str, str]:
+        return {}

@@ -78,9 +78,10 @@ class ReadingKind(Kind):
     def read(self, network: Network, prompts: list[Prompt], rows: Tensor, at_exit: bool) -> Readout:
         """Start computing the readings on the device, and return a function that waits for them.
 
-        The prompts may belong to different queries. `rows` holds their final hidden states, [rows, hidden], which
-        `network.logits` turns into logits. A prompt has one row for each of its `scored_ids`, or if it has none, one
-        row for its last token. `at_exit` is true if the states come from the model's early exit, not its last layer.
+        The prompts may belong to different queries. A prompt has one of the `rows` for each of its `scored_ids`, or
+        if it has none, one for its last token. `network.logits` turns rows into logits. They are final hidden states
+        only if the model supports `Feature.HIDDEN_STATES`, and may otherwise be logits already. `at_exit` is true if
+        they come from the model's early exit, not its last layer.
         """
 
     def interpreted(self, prompt: Prompt, reading: Reading) -> Reading:

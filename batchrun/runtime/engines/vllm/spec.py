@@ -137,7 +137,7 @@ class VllmSpec(EngineSpec):
     loader = "batchrun.runtime.engines.vllm.loading:load_vllm"
     runs_without_cuda = True
     has_cpu_ranks = True
-    refuses_requests = True
+    serves_sessions = True
 
     def refuse_job(
         self, load_config: LoadConfig, precision: str, defaults: Mapping[str, Any], requires_installed: bool
@@ -187,6 +187,8 @@ def _conflicts_of_job(load_config: LoadConfig, precision: str, defaults: Mapping
 
 def _conflicts_of_query(query: Query) -> Iterator[_Conflict]:
     """Yield each field of the query that vLLM does not support."""
+    if query.named_kind:  # `calls.py` knows only the kinds that follow from a record's fields.
+        yield _Conflict("kind", "")
     settings: Any = query.settings
     yield from _conflicting_settings(msgspec.structs.asdict(settings))
     if query.head:

@@ -56,7 +56,8 @@ def scan_unique(manifest: Manifest) -> ManifestIndex:
     num_repeats, messages = repeated_keys(index, max_messages=1)
     if num_repeats:
         more = f" (`batchrun check` lists {num_repeats - 1:,} more)" if num_repeats > 1 else ""
-        raise Refusal(f"{messages[0]}{more}; ids must be unique")
+        remedy = "ids must be unique. Correct them, or do without an id column, so that rows go by position"
+        raise Refusal(f"{messages[0]}{more}; {remedy}")
     return index
 
 

@@ -25,6 +25,14 @@ for variable in list(os.environ):
         del os.environ[variable]
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Start one warm server for all the test processes, since its imports are slow."""
+    from tests.support.command import SHARED_SERVER_VARIABLE, start_warm_server
+
+    os.environ[SHARED_SERVER_VARIABLE] = start_warm_server("models")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

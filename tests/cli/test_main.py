@@ -95,10 +95,10 @@ def test_several_manifests_need_unique_ids(quick_job, two_manifests, tmp_path, r
 def test_rerunning_or_inspecting_a_finished_job_never_imports_torch(job):
     log_imports = {"PYTHONPROFILEIMPORTTIME": "1"}  # Python then lists every import on standard error.
     job.write([{"id": 1, "prompt": "a", "max_tokens": 1}])
-    job.run(env=log_imports)
-    assert " torch\n" in job.log  # The first run needs the model, which proves that this check can detect torch.
+    job.run()
     job.run(env=log_imports)
     log = job.log
+    assert " pyarrow\n" in log  # This proves that an import would be detected.
     for command in ("--help", "check", "status", "export", "compact"):
         log += run_command(command, "--manifest", job.manifest, env=log_imports).stderr
     assert " torch\n" not in log

@@ -14,6 +14,7 @@ import pytest
 
 from batchrun.io.folder import OutputFolder
 from batchrun.io.schema import SCHEMA
+from tests.support.cases import slow_after
 
 
 class Interleaver:
@@ -85,9 +86,12 @@ def writer_and_finisher(folder, part, only_moves_rows):
 
 
 @pytest.mark.parametrize("only_moves_rows", [False, True])
-def test_the_marker_never_coexists_with_a_part_that_the_finisher_did_not_see(tmp_path, interleaver, only_moves_rows):
+@pytest.mark.parametrize("seeds", slow_after(1, [range(100), range(100, 300)]), ids=str)
+def test_the_marker_never_coexists_with_a_part_that_the_finisher_did_not_see(
+    tmp_path, interleaver, only_moves_rows, seeds
+):
     was_ever_marked = False
-    for seed in range(300):
+    for seed in seeds:
         folder = OutputFolder(tmp_path / str(seed))
         folder.create()
         part = folder.path / "part-a.arrow"

@@ -151,16 +151,19 @@ class TestComparisonOfSortedTables:
     ROWS = tuple({"text": f"t{number}", "label": MATERIALS[number % 4]} for number in range(40))
 
     @pytest.fixture(scope="class")
-    def folder(self, tmp_path_factory):
+    @classmethod
+    def folder(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("comparison")
         save_empty_model(folder / "model")
         return folder
 
     @pytest.fixture(scope="class")
-    def first(self, folder):
-        return self.run(folder, "first", self.ROWS)
+    @classmethod
+    def first(cls, folder):
+        return cls.run(folder, "first", cls.ROWS)
 
-    def run(self, folder, name, rows, **task_keys):
+    @classmethod
+    def run(cls, folder, name, rows, **task_keys):
         """Run a job over the rows as NAME.csv, without ids, and return its output."""
         manifest = folder / f"{name}.csv"
         with manifest.open("w", newline="") as file:

@@ -66,12 +66,14 @@ def is_complete(name):
 
 class TestSamples:
     @pytest.fixture(scope="class")
-    def run(self, tmp_path_factory):
+    @classmethod
+    def run(cls, tmp_path_factory):
         with pytest.MonkeyPatch.context() as monkeypatch:
             yield runner_in(tmp_path_factory.mktemp("samples"), monkeypatch)
 
     @pytest.fixture(scope="class")
-    def wide(self, run):
+    @classmethod
+    def wide(cls, run):
         """Run a first pass that asks for three samples, and return its wide table."""
         rows = [
             {"id": "a", "text": json.dumps([ANN, f"hm|{BO}", TRUNCATED])},
@@ -147,7 +149,8 @@ def test_a_pass_is_not_complete_before_those_that_feed_it(run):
 
 class TestAFirstPassWithAnErrorRow:
     @pytest.fixture(scope="class")
-    def run(self, tmp_path_factory):
+    @classmethod
+    def run(cls, tmp_path_factory):
         """Run a first pass with one error row and a manifest that only its owner can read, and yield the runner."""
         with pytest.MonkeyPatch.context() as monkeypatch:
             run = runner_in(tmp_path_factory.mktemp("errors"), monkeypatch)

@@ -89,6 +89,9 @@ SLOW_VARIANTS = {
     "qwen3.5-odd",
     "granite",
     "phi3",
+    "llama-1",
+    "qwen3-yarn",
+    "gemma2",
 }
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 BF16_ERROR_ALLOWANCE = 1.25  # Our mean error in a probability may be at most this many times that of transformers.

@@ -27,6 +27,7 @@ STAND_IN = [*PYTHON_M, "benchmarks.stand_in", "tests.support.faulty_worker"]  # 
 # These environment variables still take effect in a fork of the warm server, because no import reads them.
 _WARM_VARIABLES = {"TZ", "NATIVE_PRECISION", "DIE_AT_LOAD", "LOAD_GATE", "STEP_SECONDS"}
 _WARM_OPTIONS = {"cwd", "input"}  # These options of subprocess.run also work with a fork of the warm server.
+SHARED_SERVER_VARIABLE = "BATCHRUN_TEST_SERVER"  # The address of a "models" server that all test processes share.
 _SHORTEST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 0.1
 
@@ -42,9 +43,8 @@ def _add_repository_to_pythonpath():
 _add_repository_to_pythonpath()
 
 
-@cache
-def warm_client(kind):
-    """Start a warm server, and return its client command, which is used in place of `python -m`.
+def start_warm_server(kind):
+    """Start a warm server that lasts as long as this process, and return its address. It may still be importing.
 
     `kind` is a key of `warm.PRELOADED`, and selects the modules that the server imports.
     """
@@ -57,8 +57,14 @@ def warm_client(kind):
         server = subprocess.Popen([sys.executable, "-c", program], pass_fds=[listener.fileno()], stdin=subprocess.PIPE)
     atexit.register(folder.cleanup)
     atexit.register(server.communicate)  # The server ends when its input is closed.
+    return address
 
-    client = warm.client_command(address)
+
+@cache
+def warm_client(kind):
+    """Return the client command of a warm server of this kind, which is used in place of `python -m`."""
+    shared_address = os.environ.get(SHARED_SERVER_VARIABLE) if kind == "models" else None
+    client = warm.client_command(shared_address or start_warm_server(kind))
     # Wait for the server to finish its imports by running a trivial command through it.
     subprocess.run([*client, "batchrun", "--version"], stdout=subprocess.DEVNULL, check=True)
     return client

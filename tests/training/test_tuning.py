@@ -248,7 +248,7 @@ def check_comparison(small, large, wide, page):
     run_command("report", "--output", small, "--compare", large, "--to", page)
     _, _, from_disputed_table = page.read_text().partition('id="disputed"')
     disputed_table, _, _ = from_disputed_table.partition("</table>")
-    disputed_ids = re.findall(r"<tr><td>([^<]*)", disputed_table)  # The first cell of each row.
+    disputed_ids = re.findall(r"<tr>\s*<td>(\S+)", disputed_table)  # The first cell of each row.
     wrong = [row for row in wide[:4] if row["q_label"] != row["topic"]]
     wrong.sort(key=lambda row: -row["q_confidence"])
     assert wrong

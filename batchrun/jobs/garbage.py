@@ -1,8 +1,11 @@
-"""Makes Python's garbage collector run less often during a job, where it would only cost time."""
+"""Manages the garbage of the job's process: when Python collects it, and when its memory goes back to the system."""
 
 import contextlib
+import ctypes
 import gc
 from collections.abc import Iterator
+
+import pyarrow as pa
 
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
@@ -20,3 +23,13 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def release_freed_memory() -> None:
+    """Return to the system what Arrow's allocator and malloc have kept for reuse.
+
+    Large NumPy arrays cannot reuse that memory, so it would add to the peak of whatever comes next.
+    """
+    pa.default_memory_pool().release_unused()
+    with contextlib.suppress(AttributeError):  # Only glibc has this function.
+        ctypes.CDLL(None).malloc_trim(0)

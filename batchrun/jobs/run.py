@@ -20,7 +20,7 @@ from batchrun.io.writer import PartWriter
 from batchrun.jobs import console, records
 from batchrun.jobs.copies import Copies
 from batchrun.jobs.dispatch import Dispatcher
-from batchrun.jobs.garbage import rare_collections
+from batchrun.jobs.garbage import rare_collections, release_freed_memory
 from batchrun.jobs.heartbeat import Heartbeat
 from batchrun.jobs.job import Job
 from batchrun.jobs.recorder import Recorder
@@ -55,6 +55,7 @@ def run_job(job: Job, signals: StopSignals) -> Summary:
         state = JobState(job, indexer, shard, recover=recover_identities)
         summary.load_s = state.model_seconds
         _Run(state, summary, signals).run()
+        release_freed_memory()  # Concluding indexes every stored row, which is a large job's peak.
         conclude(state)
     except Stopped as stop:
         summary.stopped_by = str(stop)

@@ -88,10 +88,14 @@ def calibrate_output(
     configure_gold(gold, folder, given)
     questions = grade(gold, tables_to_grade(results, given), skips_unmatched)
     _require_gold(questions, gold, folder)
-    fitted = calibration.calibrate(questions, precision, held_out, confidence)
-    num_unmatched = sum(questions[question_id].unmatched for question_id in fitted.by_question())
+    with results.index_on_disk():  # Fitting makes several arrays over all rows.
+        fitted = calibration.calibrate(questions, precision, held_out, confidence)
+    num_unmatched = 0
+    for question_id in fitted.by_question():
+        num_unmatched += questions[question_id].unmatched
     if num_unmatched:
         console.warn(f"{num_unmatched:,} gold values name no option, and were left out; `batchrun evaluate` shows some")
+    del questions  # Looking up the fits' rows in the index needs memory too.
     results.save_calibration(fitted)
     return fitted
 

@@ -8,12 +8,16 @@ Each fit stores a sample of the rows that it was fitted on, called its witnesses
 been replaced.
 """
 
+import contextlib
+import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -25,6 +29,7 @@ from batchrun.io.schema import Row
 from batchrun.io.stored import load_index
 from batchrun.io.tables import in_batches
 from batchrun.jobs import console, records
+from batchrun.jobs.garbage import release_freed_memory
 from batchrun.jobs.job import Job
 from batchrun.jobs.targets import check_target, followed
 from batchrun.quality.calibration import Calibration, Corrections, Fit
@@ -84,6 +89,22 @@ class Results:
             fingerprint = self.stored.fingerprints[entries["identity"][index]]
             origins.append(Origin(digest.hex(), fingerprint))
         return origins
+
+    @contextlib.contextmanager
+    def index_on_disk(self) -> Iterator[None]:
+        """Move the index to a temporary file inside a `with` block, to make room for work that does not use it.
+
+        Reading the output again afterwards would not do, since a run may have changed it meanwhile.
+        """
+        with tempfile.TemporaryFile() as file:
+            np.save(file, self.stored.current)
+            self.stored = replace(self.stored, current=self.stored.current[:0].copy())
+            release_freed_memory()
+            try:
+                yield
+            finally:
+                file.seek(0)
+                self.stored = replace(self.stored, current=np.load(file))
 
     def check_target(self, target: Path, job: Job | None) -> None:
         """Refuse to write a file inside the output, or over an input of `job` or of any of the output's runs."""

@@ -82,6 +82,20 @@ def _look_up_batch(sorted_keys: np.ndarray, sorted_prefixes: np.ndarray, keys: n
         candidates = candidates[~is_found] + 1
 
 
+def _order_by_first_bytes(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows in order of their keys' first four bytes, and whether each has the same four as the next.
+
+    `np.argsort` would need 16 bytes a row. This needs about half, by sorting integers that hold both key and row.
+    """
+    packed = _prefixes_of(keys)
+    halves = packed.view("<u4").reshape(-1, 2)  # The second half of each integer is the more significant.
+    rows = halves[:, 0]
+    first_bytes = halves[:, 1]
+    rows[:] = np.arange(len(keys), dtype=np.uint32)
+    packed.sort()
+    return rows.copy(), first_bytes[1:] == first_bytes[:-1]
+
+
 def current_and_replaced(keys: np.ndarray, versions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the index of each key's current row, in key order, and the indices of all other rows.
 
@@ -89,10 +103,7 @@ def current_and_replaced(keys: np.ndarray, versions: np.ndarray) -> tuple[np.nda
     versions the first row wins. The rows must be in file name order, which puts earlier runs first, so that a
     run never displaces a row written by an earlier run that may still be going.
     """
-    prefixes = _prefixes_of(keys)
-    order = np.argsort(prefixes)
-    prefixes.sort()  # Sort in place, because prefixes[order] would make another copy.
-    equals_next = prefixes[1:] == prefixes[:-1]
+    order, equals_next = _order_by_first_bytes(keys)
     if not equals_next.any():
         return order, order[:0]  # All keys are distinct, so no row is replaced.
 

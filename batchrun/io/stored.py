@@ -39,6 +39,7 @@ ENTRY = np.dtype(
     ]
 )
 _STAND_IN_CODES = (ErrorCode.UNREADABLE_LINE, ErrorCode.BAD_ID, ErrorCode.BAD_QUESTIONS)
+_BYTES_MOVED_AT_ONCE = 8
 _READ_ATTEMPTS = 20
 _COPY_BELOW_SHARE = 1 / 8  # `fetch` copies the selected columns if they are less than this share of a part's bytes.
 
@@ -247,9 +248,11 @@ def _split_in_place(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     current_indices, replaced_indices = current_and_replaced(entries["key"], entries["version"])
     replaced = entries[np.sort(replaced_indices)]
     current = entries[: len(current_indices)]
-    # Move one field at a time, since copying whole entries would double the memory. `or ()` is for the type checker.
-    for name in ENTRY.names or ():
-        current[name] = entries[name][current_indices]
+    # Copying whole entries would double the memory, so treat them as rows of bytes, and move a few columns at a time.
+    entry_bytes = entries.view(np.uint8).reshape(len(entries), ENTRY.itemsize)
+    for start in range(0, ENTRY.itemsize, _BYTES_MOVED_AT_ONCE):
+        columns = entry_bytes[:, start : start + _BYTES_MOVED_AT_ONCE]
+        columns[: len(current)] = columns[current_indices]
     return current, replaced
 
 

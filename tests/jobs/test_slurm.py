@@ -236,7 +236,7 @@ def test_a_step_started_from_an_interactive_shell_splits_the_job(slurm, quick_jo
     slurm("script", "-qec", interactive_shell, "/dev/null")  # `script` supplies a terminal.
 
     quick_job.assert_complete(40)
-    # The fourth dash-separated field of a result file's name is its shard.
-    shard_tags = sorted(part.name.split("-")[3] for part in quick_job.output.glob("*.arrow"))
-    assert shard_tags == ["0of4", "1of4", "2of4", "3of4"]
+    # The fourth dash-separated field of a result file's name is its shard, then "by" and the manifest's digest.
+    shard_tags = [part.name.split("-")[3] for part in quick_job.output.glob("*.arrow")]
+    assert sorted(tag.partition("by")[0] for tag in shard_tags) == ["0of4", "1of4", "2of4", "3of4"]
     assert all("-0of1-" in part.name for part in unsplit_output.glob("*.arrow"))

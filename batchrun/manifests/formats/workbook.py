@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, MergedCellsNotSupported, SheetTypeEnum
 
 from batchrun.core.errors import Refusal, one_line
 from batchrun.manifests.formats.valueless_cells import ValuelessCell, column_number, valueless_cells
@@ -71,7 +71,10 @@ def _valueless_cells_of(path: Path, sheet_name: str) -> list[ValuelessCell]:
 
 
 def _merged_ranges_of_excel(sheet: CalamineSheet) -> list[MergedRange]:
-    corners = sheet.merged_cell_ranges or []
+    try:
+        corners = sheet.merged_cell_ranges or []
+    except MergedCellsNotSupported:  # Calamine reads them only from .xlsx and .xls.
+        return []
     return [
         MergedRange(rows=range(top, bottom + 1), columns=range(left, right + 1))
         for (top, left), (bottom, right) in corners

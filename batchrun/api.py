@@ -6,7 +6,7 @@ A manifest is the input file of requests. Imports are inside the functions, so t
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -46,6 +46,8 @@ class Summary:
     copied: int = 0  # The number of rows copied from an identical request. They are included in `skipped`.
     truncated: int = 0  # The number of rows written by this run whose text was cut off by the token limit.
     left_out: int = 0  # The number of input records excluded by the task's `where` filter.
+    # By question id: the counts of its `labels`, of the `strategies` that gave them, and of any `review_reasons`.
+    questions: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def run(
@@ -94,6 +96,20 @@ def label(
         return _job_from_keywords({"model": model} | settings, options, _JOB_GROUPS)
 
     return label_table(table, task, output, make_job)
+
+
+def embed(
+    table: Table, column: str = "text", *, model: StrPath | None = None, output: StrPath | None = None, **options: Any
+) -> Table:
+    """Return the table with the vector of each row's text in a new column, named like `text_embedding`.
+
+    It is `label` with a task of the type `embedding`, so `output` makes it resumable in the same way.
+    """
+    if not isinstance(column, str):
+        raise Refusal(f"column is a {type(column).__name__}; give the name of the column that holds the text")
+    cell = column if column.isidentifier() else f"row[{column!r}]"
+    task = {"document": "{{ " + cell + " }}", "questions": {column: {"type": "embedding"}}}
+    return label(table, task, model=model, output=output, **options)
 
 
 def read_results(output: StrPath) -> "pyarrow.Table":

@@ -24,6 +24,7 @@ questions:
   team:
     question: Which team should handle this?
     choices: [{", ".join(TEAMS)}]
+    scoring: letter
     gold: team
 """
 # This baseline is the minimum that any Python program must do to identify the rows: parse and hash each one.

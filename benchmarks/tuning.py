@@ -56,7 +56,10 @@ def texts_problem(data: Path | None) -> Problem:
     task = {"document": "{{ document }}", "question": "Which topic is this request to a virtual assistant about?"}
     described = task | {"choices": TOPICS}
     few_shot = described | {"scoring": "name", "examples": {"from": "gold.jsonl", "per_choice": 2}, "prior": "batch"}
-    fixed_tasks = {BASELINE: task | {"choices": list(TOPICS)}, "names, 2 examples each, prior": few_shot}
+    fixed_tasks = {
+        BASELINE: task | {"choices": list(TOPICS), "scoring": "letter"},
+        "names, 2 examples each, prior": few_shot,
+    }
     return Problem(rows[:GOLD_ROWS], rows[GOLD_ROWS:], fixed_tasks, task_to_tune=described)
 
 
@@ -72,6 +75,7 @@ def contracts_problem(data: Path | None) -> Problem:
     gold_rows = _one_row_per_question(records_of("fanout", data))
     new_rows = _one_row_per_question(records_of("contracts", data))
     task = {"document": "{{ document }}", "question": "{{ question }}", "choices": gold_rows[0]["choices"]}
+    task["scoring"] = "letter"
     return Problem(gold_rows, new_rows, {BASELINE: task}, task_to_tune=task)
 
 

@@ -227,7 +227,7 @@ def test_a_later_trial_starts_no_stage_without_time_and_keeps_the_other_results(
 
 def test_every_dependency_is_on_the_trials_machine_or_is_carried_there():
     available = set()
-    # present.txt lists the packages that the GPU machine has, and carried.txt those that are copied there as wheels.
+    # present.txt lists what the GPU machine has, carried.txt what is copied there, and left-out.txt what it never uses.
     for path in (measure.ROOT / "benchmarks/trial").glob("*.txt"):
         available |= {Requirement(line).name for line in path.read_text().splitlines() if not line.startswith("#")}
     dependencies = tomllib.loads((measure.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and reads its configs. It does not import torch.
 
-`GgufCheckpoint` and `FileCheckpoint` extend `Checkpoint` to models that are a single file.
+`GgufCheckpoint` and `FileCheckpoint` extend `Checkpoint` to models that are a single file, and `EncoderCheckpoint` to
+embedding models and classifiers.
 """
 
 import json
@@ -19,6 +20,7 @@ SPARE_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 VOCABULARY_FILES = ("tokenizer.json", *SPARE_VOCABULARY_FILES)
 TEKKEN_FILE = "tekken.json"  # A vocabulary in Mistral's own format.
 TOKENIZER_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+MODULES_FILE = "modules.json"  # Lists the steps of a sentence-transformers model.
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_FILES = ("tokenizer.json", TEMPLATE_FILE, *TOKENIZER_SETTINGS_FILES)
 
@@ -34,6 +36,7 @@ _SMALL_FILES = (
     TEMPLATE_FILE,
     _WEIGHT_INDEX,
     DEPTH_FILE,
+    MODULES_FILE,
     _PROCESSOR_TEMPLATE,
     *IMAGE_FILES,
     *VOCABULARY_FILES,
@@ -56,6 +59,11 @@ class Checkpoint:
     adapter_folder: "Checkpoint | None" = None  # A PEFT folder. Its tokenizer and its template replace the model's.
     # Spare vocabulary files to leave out of the tokenizer's hash, because they were absent when the job first ran.
     unhashed_files: tuple[str, ...] = ()
+
+    @property
+    def default_precision(self) -> str | None:
+        """The precision that suits the model on any device, or None to take the device's fastest."""
+        return None
 
     def refusal(self, problem: str) -> Refusal:
         """Return an error that names this model."""
@@ -166,23 +174,36 @@ class Checkpoint:
 
 
 def find_checkpoint(name: str, revision: str | None, with_weights: bool = True) -> Checkpoint:
-    """Return the model in the folder `name`, or download it from the hub. Raise Refusal if it is not supported."""
+    """Return the language model in the folder `name`, or download it. Raise Refusal if it is not supported."""
+    return as_language_model(locate_checkpoint(name, revision), with_weights)
+
+
+def locate_checkpoint(name: str, revision: str | None) -> Checkpoint:
+    """Return the model in the folder `name`, or download from the hub the small files that say what it is."""
     path = Path(name).expanduser()
     if path.is_dir():
         if revision is not None:
             raise Refusal(f"--revision is for models on the hub, and {name} is a folder")
-        checkpoint = Checkpoint(name, path.resolve())
-    elif not is_hub_name(name) or name.endswith((".pt", ".pth")):
+        return Checkpoint(name, path.resolve())
+    if not is_hub_name(name) or name.endswith((".pt", ".pth")):
         raise Refusal(f"the model {name} does not exist")
-    else:
-        checkpoint = _download_small_files(name, revision)
+    return _download_small_files(name, revision)
 
+
+def as_language_model(checkpoint: Checkpoint, with_weights: bool = True) -> Checkpoint:
+    """Return the checkpoint with its weights, or raise Refusal if it is not a causal language model."""
     _check_supported(checkpoint)  # Fail early, before gigabytes of weights are downloaded or hashed.
-    if with_weights and checkpoint.commit is not None:
-        weight_names = checkpoint.weight_names()
-        if not all((checkpoint.folder / file_name).exists() for file_name in weight_names):
-            download(name, checkpoint.commit, weight_names)
+    if with_weights:
+        download_weights(checkpoint)
     return checkpoint
+
+
+def download_weights(checkpoint: Checkpoint) -> None:
+    """Download the weights of a model on the hub, unless they are there."""
+    weight_names = checkpoint.weight_names()
+    are_all_there = all((checkpoint.folder / file_name).exists() for file_name in weight_names)
+    if checkpoint.commit is not None and not are_all_there:
+        download(checkpoint.name, checkpoint.commit, weight_names)
 
 
 def is_hub_name(name: str) -> bool:
@@ -243,6 +264,9 @@ def _check_supported(checkpoint: Checkpoint) -> None:
     architectures = config.get("architectures") or []
     are_all_causal = all(str(name).endswith(_CAUSAL_ARCHITECTURE_SUFFIXES) for name in architectures)
     if config.get("is_encoder_decoder") or not are_all_causal:
-        raise checkpoint.refusal(f"config.json sets architectures to {architectures}: not a causal language model")
+        raise checkpoint.refusal(
+            f"config.json sets architectures to {architectures}: not a causal language model, a classifier, or an "
+            f"embedding model with a {MODULES_FILE}"
+        )
     if not (checkpoint.has_vocabulary or checkpoint.has_only_tekken):
         raise checkpoint.refusal("it has no tokenizer (tokenizer.json is missing)")

@@ -21,6 +21,7 @@ from batchrun.checkpoints.checkpoint import (
     VOCABULARY_FILES,
     Checkpoint,
 )
+from batchrun.checkpoints.encoder import EncoderCheckpoint
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.core.errors import one_line
 from batchrun.core.requests import content_hash
@@ -39,6 +40,7 @@ def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str | None]:
         tokenizer = tokenizer_digest(checkpoint)
         adapter_digests = _adapter_folder_digests(checkpoint.adapter_folder) if checkpoint.adapter_folder else {}
         single_file_digests = _single_file_digests(checkpoint) if isinstance(checkpoint, FileCheckpoint) else {}
+        encoder_digests = _encoder_digests(checkpoint) if isinstance(checkpoint, EncoderCheckpoint) else {}
         with ThreadPoolExecutor(_HASHING_THREADS) as threads:
             weight_digests = list(threads.map(file_digest, checkpoint.weight_files()))
     except OSError as error:
@@ -52,7 +54,13 @@ def checkpoint_digests(checkpoint: Checkpoint) -> dict[str, str | None]:
         "depth_config": _digest_if_present(checkpoint, (DEPTH_FILE,)),
         **adapter_digests,
         **single_file_digests,
+        **encoder_digests,
     }
+
+
+def model_digest(checkpoint: Checkpoint) -> str:
+    """Return one digest of all of a model's files."""
+    return content_hash(checkpoint_digests(checkpoint))
 
 
 def tokenizer_digest(checkpoint: Checkpoint) -> str:
@@ -147,3 +155,9 @@ def _single_file_digests(checkpoint: FileCheckpoint) -> dict[str, str | None]:
         "passes": str(checkpoint.passes),
         "model_code": file_digest(model_code) if model_code else None,
     }
+
+
+def _encoder_digests(checkpoint: EncoderCheckpoint) -> dict[str, str | None]:
+    """Hash what an encoder has beyond a language model's files, such as its pooling and its prompts."""
+    digests = {name: file_digest(path) for name, path in checkpoint.extra_files().items()}
+    return {"encoder_files": content_hash(digests)}

@@ -1,7 +1,8 @@
 """Reads and writes linear probes (also called "heads"). It does not import torch.
 
 `batchrun tune` fits a probe to answer one multiple-choice question, and a task file can then refer to it. The probe is
-stored as a safetensors file, whose metadata says which model and which prompt it was fitted on.
+stored as a safetensors file, whose metadata says which model and which prompt it was fitted on. It reads a hidden state
+of the language model, or the text's embedding from an encoder, or both.
 """
 
 import hashlib
@@ -18,27 +19,44 @@ from batchrun.core.errors import Refusal, one_line
 _METADATA_KEY = "batchrun_head"
 
 
-class _Description(msgspec.Struct):
+class ProbeEncoder(msgspec.Struct, frozen=True):
+    """The embedding model whose vectors a probe reads."""
+
+    name: str  # A name on the hub, or a folder.
+    commit: str | None
+    digest: str  # A digest of all its files.
+
+
+class _Description(msgspec.Struct, omit_defaults=True):
     """The fields of a ProbeFile that are stored as JSON in the metadata."""
 
     depth: int
     model: dict[str, str | None]
     prompt: str
+    encoder: ProbeEncoder | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class ProbeFile:
-    """A linear probe that maps a hidden state to the logits of a question's options."""
+    """A linear probe that maps a hidden state, an embedding or both to the logits of a question's options."""
 
     weight: np.ndarray  # [options, hidden]. It is applied to hidden states after the model's final norm.
     bias: np.ndarray  # [options]
     seen: np.ndarray  # A uint64 hash of each training row's input, so that evaluation can exclude those rows.
-    depth: int  # The number of model layers that run before the hidden state is read.
+    depth: int  # The number of model layers that run before the hidden state is read, or 0 if none is read.
     model: dict[str, str | None]  # The identity of the model that it was fitted on: hashes of its weights and so on.
     prompt: str  # A hash of the question's wording in the task.
+    encoder: ProbeEncoder | None = None
+    encoder_weight: np.ndarray | None = None  # [options, the embedding's dimensions]
     # These two are known only for a probe that was read from a file.
     path: str = ""
     sha256: str = ""
+
+    def logits_of_embedding(self, embedding: np.ndarray) -> np.ndarray:
+        """Return the embedding's part of the logits. If a hidden state has a part too, the bias goes with that one."""
+        assert self.encoder_weight is not None
+        logits = self.encoder_weight @ embedding
+        return logits if self.depth else logits + self.bias
 
     def encode(self) -> bytes:
         """Serialise the probe as the bytes of a safetensors file."""
@@ -47,7 +65,9 @@ class ProbeFile:
             "bias": np.ascontiguousarray(self.bias, np.float32),
             "seen": self.seen,
         }
-        description = _Description(depth=self.depth, model=self.model, prompt=self.prompt)
+        if self.encoder_weight is not None:
+            tensors["encoder_weight"] = np.ascontiguousarray(self.encoder_weight, np.float32)
+        description = _Description(depth=self.depth, model=self.model, prompt=self.prompt, encoder=self.encoder)
         description_json = msgspec.json.encode(description, order="deterministic").decode()
         return save(tensors, {_METADATA_KEY: description_json})
 
@@ -66,6 +86,8 @@ def read_head(path: str) -> ProbeFile:
                 depth=description.depth,
                 model=description.model,
                 prompt=description.prompt,
+                encoder=description.encoder,
+                encoder_weight=file.get_tensor("encoder_weight") if description.encoder else None,
                 path=path,
                 sha256=digest,
             )

@@ -11,22 +11,28 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from batchrun.core.settings.table import options_in
+from batchrun.core.settings.table import DEFAULT_ENCODER, options_in
 
 # The values of the results' `kind` column for the built-in kinds.
 GENERATION = "generation"
 DECISION = "decision"
+EMBEDDING = "embedding"
+
+CLASSIFIER = "classifier"  # The key of a decision that a classifier, a reranker or a reward model makes.
+ENCODER_KINDS = (EMBEDDING, CLASSIFIER)  # A record or a task's question asks for one of these with its `type`.
 
 # The fields of a record that go into the prompt.
 INPUT_FIELDS = ("prompt", "messages", "prompt_token_ids", "document", "document_path", "question", "choices")
+_CUTTING_SETTINGS = frozenset(("long", "chunk_tokens"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class RequestKind:
     """The properties of a kind of request that do not depend on a model."""
 
-    # The class that makes its prompts and its answer, as "module:Class". Only an engine imports it.
-    implementation: str
+    # The class that makes its prompts and its answer, as "module:Class". Only an engine imports it. It is None for
+    # the kinds that an encoder answers (`runtime/encoders/`).
+    implementation: str | None
     # Whether a record selects this kind explicitly by its key in `KINDS`, as in {"kind": "KEY"}. Otherwise the kind
     # is inferred from the record's fields: see `kind_asked_by` and `Query.kind`.
     is_named: bool = True
@@ -50,7 +56,7 @@ class RequestKind:
 
 
 def settings_for(group: str) -> frozenset[str]:
-    """Return the names of the settings that are declared to apply to "generation", "decision" or "typed"."""
+    """Return the names of the settings that are declared to apply to a group, such as "generation"."""
     return frozenset(option.name for option in options_in("request", "states") if group in option.kinds)
 
 
@@ -82,6 +88,8 @@ KINDS: dict[str, RequestKind] = {
     "letter": _decision("batchrun.runtime.kinds.letters:Letters"),
     "name": _decision("batchrun.runtime.kinds.names:Names"),
     "text": _decision("batchrun.runtime.kinds.text:OptionTexts"),
+    # The job chooses how to ask a task's question, unless the task says (see `core/strategy.py`).
+    "auto": _decision("batchrun.runtime.kinds.automatic:Automatic"),
     # Any number of the choices may apply, so each is asked as a yes/no question.
     "multi_label": _decision("batchrun.runtime.kinds.letters:MultiLabel", label_column="labels"),
     # A decision in a fixed JSON prompt that some models were trained on. Its records have a `primitive` field.
@@ -93,7 +101,35 @@ KINDS: dict[str, RequestKind] = {
         stored_as=DECISION,
         wide_columns=("label", "confidence"),
     ),
+    EMBEDDING: RequestKind(
+        implementation=None,
+        inputs=("prompt", "document", "document_path"),
+        settings=settings_for("embedding") | _CUTTING_SETTINGS,
+        stored_as=EMBEDDING,
+        wide_columns=("embedding",),
+    ),
+    CLASSIFIER: RequestKind(
+        implementation=None,
+        inputs=("prompt", "messages", "document", "document_path", "question", "choices"),
+        settings=_CUTTING_SETTINGS,
+        stored_as=DECISION,
+        wide_columns=("label", "confidence"),
+    ),
 }
+
+
+def model_mismatch(needed: str | None, loaded: str | None) -> str:
+    """Say why a request cannot be answered by the model. Each argument is a kind of encoder, or None for a decoder."""
+    titles = {None: "a language model", EMBEDDING: "an embedding model", CLASSIFIER: "a classifier"}
+    remedies = {
+        None: "give another --model",
+        EMBEDDING: f"give one as --model, such as {DEFAULT_ENCODER}",
+        CLASSIFIER: "give one as --model",
+    }
+    remedy = remedies[needed]
+    if loaded:
+        remedy += f", or ask for what this one gives with `type: {loaded}`"
+    return f"it needs {titles[needed]}, and the model is {titles[loaded]}; {remedy}"
 
 
 def names_a_kind(value: object) -> bool:

@@ -58,6 +58,13 @@ class OutcomeBatch(msgspec.Struct, gc=False):
         """Return one field of every answer. A column that was left out is returned as all None."""
         return self.columns.get(name) or (None,) * self.num_rows
 
+    def outcomes(self) -> list[Outcome]:
+        """Return the answers and errors one by one. This is the inverse of `of_outcomes`."""
+        return [
+            self.errors.get(row) or Answer(**{name: values[row] for name, values in self.columns.items()})
+            for row in range(self.num_rows)
+        ]
+
     def take(self, rows: Sequence[int]) -> "OutcomeBatch":
         """Return these rows, in that order."""
         return OutcomeBatch(

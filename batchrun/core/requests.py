@@ -13,9 +13,10 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest
 
-from batchrun.core.errors import RowError
-from batchrun.core.kinds import KINDS
+from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.kinds import EMBEDDING, KINDS, model_mismatch
 from batchrun.core.settings.table import Settings
+from batchrun.core.strategy import Scorer
 
 # Keys that batchrun itself adds to a row's metadata.
 GOLD = "_gold"  # The gold value (the correct answer), as given by the task file.
@@ -92,12 +93,13 @@ class Image(msgspec.Struct, frozen=True, gc=False):
     path: str = ""  # The file's path, or a data URL. It is left out of the request's hash.
 
 
-class Probe(msgspec.Struct, frozen=True, gc=False):
-    """A linear probe, which maps the hidden state of a prompt's last token to one logit for each option."""
+class Probe(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A linear probe, which maps the hidden state of a prompt's last token, or an embedding, to the options' logits."""
 
     # The SHA-256 of the probe's file. None means that it is not fitted yet, and the engine returns the hidden states.
     sha256: str | None
     depths: tuple[int, ...]  # The hidden state is read after each of these numbers of layers.
+    encoder: str | None = None  # The digest of the embedding model whose vector it reads, if it reads one.
 
 
 class Example(msgspec.Struct, frozen=True, gc=False):
@@ -110,7 +112,7 @@ class Example(msgspec.Struct, frozen=True, gc=False):
 class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The inputs and settings that determine an answer.
 
-    Exactly one of `prompt`, `messages`, `prompt_token_ids` and `question` is set.
+    For a language model, exactly one of `prompt`, `messages`, `prompt_token_ids` and `question` is set.
 
     A request's hash covers the fields that differ from their defaults, in the order declared. Add new fields at the
     end, so that stored hashes stay valid.
@@ -141,6 +143,10 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     scores_ending: bool = False
     # The record's explicit `kind` field. It is None, and so not hashed, if the kind is inferred from the other fields.
     named_kind: str | None = None
+    texts: list[str] | None = None  # The texts to embed, if a request for embeddings has a list of them.
+    # Set if the job chooses how to ask this question. It is a digest of the question as the task has it.
+    strategy_key: str | None = None
+    scorer: Scorer | None = None  # What the job has chosen. It is filled in after the request has been hashed.
 
     @property
     def kind(self) -> str:
@@ -153,7 +159,7 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
             return "typed"
         if self.question_type == "multi_label":
             return "multi_label"
-        return self.settings.scoring
+        return "auto" if self.strategy_key else self.settings.scoring
 
     @property
     def generates(self) -> bool:
@@ -194,7 +200,28 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         if self.primitive:
             return "state"
         fields = ("document", "prompt", "messages", "prompt_token_ids", "question")
-        return next(name for name in fields if getattr(self, name) is not None)
+        return next((name for name in fields if getattr(self, name) is not None), "body.input")
+
+    @property
+    def main_text(self) -> str:
+        """The text that differs most from row to row, which is what an embedding model is given."""
+        chat = "\n".join(message["content"] for message in self.messages or ())
+        return self.document or self.question or self.prompt or chat
+
+    @property
+    def encoder_kind(self) -> str | None:
+        """The kind of encoder that can answer the query alone, or None if it needs a language model."""
+        if self.head and not self.head.depths:
+            return EMBEDDING
+        return self.kind if KINDS[self.kind].implementation is None else None
+
+    def refusal_by(self, encoder_kind: str | None) -> RowError | None:
+        """Return why an encoder of this kind, or given None a language model, has no part in answering the query."""
+        if self.head and (self.head.encoder if encoder_kind else True):
+            return None
+        if self.encoder_kind == encoder_kind:
+            return None
+        return RowError(ErrorCode.UNSUPPORTED, None, model_mismatch(self.encoder_kind, encoder_kind))
 
     def with_settings(self, **changes: Any) -> "Query":
         """Return a copy in which these settings have other values."""
@@ -276,6 +303,12 @@ class Answer(msgspec.Struct, gc=False):
     texts: list[str] | None = None  # The text generated for each document chunk.
     reasoning: str | None = None
     sample_reasonings: list[str | None] | None = None
+    embedding: list[float] | None = None
+    embeddings: list[list[float]] | None = None  # A vector for each of a query's `texts`.
+    score: float | None = None  # The output of a classifier that has only one, such as a reranker.
+    strategy: str | None = None  # The name of the scorer that the job chose for the question.
+    review_reason: str | None = None  # Why the answer cannot be trusted, whatever its confidence.
+    choices: list[str] | None = None  # A classifier's own labels. Other rows have the choices of their query.
 
 
 Outcome = Answer | RowError

@@ -139,7 +139,7 @@ def choices(field: str, value: Any, are_lettered: bool) -> list[str]:
     if type(value) is not list or len(value) < 2:
         raise bad(field, value, "a list of at least two options")
     if are_lettered and len(value) > len(LETTERS):
-        problem = f"got {len(value)} options; give at most {len(LETTERS)}, or use scoring text"
+        problem = f"got {len(value)} options; give at most {len(LETTERS)}, or leave out scoring letter"
         raise RowError(ErrorCode.BAD_FIELD, field, problem)
     if len(value) > _MAX_OPTIONS:
         raise RowError(ErrorCode.BAD_FIELD, field, f"got {len(value)} options; give at most {_MAX_OPTIONS}")

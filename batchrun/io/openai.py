@@ -1,10 +1,14 @@
 """Turns a row of results into a line of OpenAI Batch output, in the form that vLLM writes."""
 
+import base64
 import json
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from batchrun.core.errors import FAULT_CODES
+from batchrun.core.kinds import EMBEDDING
 from batchrun.core.requests import content_hash
 from batchrun.io.schema import Row
 
@@ -45,10 +49,24 @@ def _error(row: Row, status_code: int) -> Row:
 
 
 def _body(row: Row, model: str, tag: str) -> Row:
-    url = json.loads(row["metadata"]).get("url")
+    metadata = json.loads(row["metadata"])
+    if row["kind"] == EMBEDDING:
+        return _embeddings_body(row, model, is_base64=metadata.get("encoding_format") == "base64")
+    url = metadata.get("url")
     if url == "/v1/responses":
         return _responses_body(row, model, tag)
     return _completion_body(row, model, tag, is_chat=url != "/v1/completions")
+
+
+def _embeddings_body(row: Row, model: str, is_base64: bool) -> Row:
+    """Return the body for /v1/embeddings."""
+    items = []
+    for index, vector in enumerate(row["embeddings"] or [row["embedding"]]):
+        if is_base64:
+            vector = base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
+        items.append({"object": "embedding", "index": index, "embedding": vector})
+    usage = {"prompt_tokens": row["prompt_tokens"], "total_tokens": row["prompt_tokens"]}
+    return {"object": "list", "data": items, "model": model, "usage": usage}
 
 
 def _completion_body(row: Row, model: str, tag: str, is_chat: bool) -> Row:

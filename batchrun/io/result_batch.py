@@ -72,8 +72,7 @@ class ResultBatch(msgspec.Struct, gc=False):
             "id": requests.ids,
             "question_id": requests.question_ids,
             "kind": requests.kinds,
-            # A request's template is its Query without the document, or a RowError if the request is invalid.
-            "choices": [template.choices if type(template) is Query else None for template in requests.templates],
+            "choices": self._choices(),
             "metadata": list(requests.metadata()),
             "request_hash": requests.request_hashes,
             "fingerprint": self.fingerprints,
@@ -81,6 +80,14 @@ class ResultBatch(msgspec.Struct, gc=False):
             "row_version": self.row_versions,
         }
         return columns
+
+    def _choices(self) -> list[list[str] | None]:
+        """Return each row's choices: those of its query, or else the labels that a classifier brought."""
+        # A request's template is its Query without the document, or a RowError if the request is invalid.
+        asked = [template.choices if type(template) is Query else None for template in self.requests.templates]
+        if "choices" not in self.outcomes.columns:
+            return asked
+        return [own or labels for own, labels in zip(asked, self.outcomes.columns["choices"], strict=True)]
 
     def _answer_columns(self) -> Columns:
         columns = dict(self.outcomes.columns)

@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _TOP_TOKEN = pa.struct({"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float32()})
 # The fields that a generation fills when `logprobs` is requested, both in its row and in each of its samples.
@@ -72,6 +72,11 @@ SCHEMA = pa.schema(
         "texts": pa.list_(pa.string()),
         "reasoning": pa.string(),
         "sample_reasonings": pa.list_(pa.string()),
+        "embedding": pa.list_(pa.float32()),
+        "embeddings": pa.list_(pa.list_(pa.float32())),
+        "score": pa.float64(),
+        "strategy": pa.string(),
+        "review_reason": pa.string(),
     }
 )
 

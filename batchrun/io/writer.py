@@ -13,7 +13,8 @@ from batchrun.io.schema import SCHEMA
 FLUSH_SECONDS = 2.0
 PART_BYTES = 4 << 20  # A part (one Arrow file of rows) is full once it reaches this size.
 _MAX_UNFLUSHED_BYTES = 8 << 20
-_ROW_BYTES = 600  # The approximate size of a row, excluding its metadata.
+_ROW_BYTES = 600  # The approximate size of a row, excluding its metadata and embeddings.
+_NUMBER_BYTES = 8  # An embedding's number takes 4 in a part, and several times that while it is buffered.
 
 
 class PartWriter:
@@ -46,7 +47,7 @@ class PartWriter:
         """Buffer new results, and start a background flush if the buffer is full."""
         requests = results.requests
         metadata_bytes = sum(map(len, requests.own_metadata)) + sum(map(len, requests.shared_metadata))
-        num_bytes = _ROW_BYTES * len(results) + metadata_bytes
+        num_bytes = _ROW_BYTES * len(results) + metadata_bytes + _NUMBER_BYTES * _embedded_numbers(results)
         if num_bytes > _MAX_UNFLUSHED_BYTES and len(results) > 1:
             # Split an oversized batch, so that a single flush never converts too much data at once.
             middle = len(results) // 2
@@ -100,3 +101,12 @@ class PartWriter:
         self._write_in_progress = None
         if write is not None:
             write.result()
+
+
+def _embedded_numbers(results: ResultBatch) -> int:
+    """Return how many numbers the rows' embeddings hold."""
+    columns = results.outcomes.columns
+    vectors = list(filter(None, columns.get("embedding", ())))
+    for of_row in filter(None, columns.get("embeddings", ())):
+        vectors += of_row
+    return sum(map(len, vectors))

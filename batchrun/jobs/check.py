@@ -42,6 +42,7 @@ def check_job(job: Job, with_model: bool) -> dict[str, Any]:
         "requests": len(index.entries),
         "decisions": int((is_valid & is_decision).sum()),
         "generations": int((is_valid & is_generation).sum()),
+        "embeddings": int((is_valid & ~is_decision & ~is_generation).sum()),
     }
     num_repeats, repeat_messages = repeated_keys(index)
     if with_model:
@@ -57,10 +58,13 @@ def report_lines(report: dict[str, Any]) -> Iterator[str]:
     for problem in report["problems"]:
         yield problem["error"]
     yield from report["repeats"]
+    kinds = "{decisions:,} decisions, {generations:,} generations".format(**report)
+    if report["embeddings"]:
+        kinds += f", {report['embeddings']:,} embeddings"
     yield (
-        "{records:,} records hold {requests:,} requests ({decisions:,} decisions, {generations:,} generations): "
+        "{records:,} records hold {requests:,} requests ({kinds}): "
         "{errors:,} would be error rows, and {repeated_ids:,} repeat an id"
-    ).format(**report)
+    ).format(kinds=kinds, **report)
     if report["left_out"]:
         yield f"the task's 'where' leaves out {report['left_out']:,} of those records"
     if "prompt_tokens" in report:

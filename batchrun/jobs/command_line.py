@@ -14,14 +14,28 @@ from pathlib import Path
 from typing import Any
 
 from batchrun.core.errors import Refusal, RowError
+from batchrun.core.kinds import EMBEDDING
 from batchrun.core.settings.option import OPTIONS, Option
-from batchrun.core.settings.table import DEFAULT_MODEL, PRESETS, EngineOptions, FileOptions, JobOptions, Settings
+from batchrun.core.settings.table import (
+    DEFAULT_ENCODER,
+    DEFAULT_MODEL,
+    PRESETS,
+    EngineOptions,
+    FileOptions,
+    JobOptions,
+    Settings,
+)
 from batchrun.jobs.job import Job
 
 
 def blank_job() -> Job:
     """Return a job without a manifest, whose settings are all at their defaults."""
     return Job((), model=os.environ.get("BATCHRUN_MODEL") or DEFAULT_MODEL)
+
+
+def default_encoder() -> str:
+    """Return the embedding model to use where none is named."""
+    return os.environ.get("BATCHRUN_ENCODER") or DEFAULT_ENCODER
 
 
 def job_from(raw_settings: Mapping[str, Any], base_job: Job | None = None, label: str = "{flag}") -> Job:
@@ -63,7 +77,10 @@ def _settings_from_task(explicit: dict[str, Any]) -> dict[str, Any]:
 
     escaped_path = str(path).replace("{", "{{").replace("}", "}}")  # It becomes part of a format string.
     label = "task " + escaped_path + ", key '{name}'"
-    task_settings = _checked_settings(read_task(path).flags, label)
+    task = read_task(path)
+    task_settings = _checked_settings(task.flags, label)
+    if all(question.encoder_kind == EMBEDDING for question in task.questions.values()):
+        task_settings.setdefault("model", default_encoder())
     return {name: value for name, value in task_settings.items() if not _is_overridden(name, explicit)}
 
 

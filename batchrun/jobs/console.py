@@ -8,7 +8,7 @@ from typing import Any
 from batchrun.core.remote import without_credentials
 
 LOG_SECONDS = 30.0  # The time between two progress lines in a log file.
-_LOG_FORMAT = "{n_fmt} of {total_fmt} requests ({percentage:.0f}%), {rate_noinv_fmt}, {remaining} left"
+_LOG_FORMAT = "{n_fmt} of {total_fmt}{unit} ({percentage:.0f}%), {rate_noinv_fmt}, {remaining} left"
 
 
 def _tqdm() -> Any:
@@ -49,7 +49,8 @@ def warn(message: str) -> None:
 class Progress:
     """Shows how many requests are done: as a bar on a terminal, or as an occasional line in a log file."""
 
-    def __init__(self, done: int, total: int) -> None:
+    def __init__(self, done: int, total: int, unit: str = "requests") -> None:
+        self._unit = f" {unit}"
         self._done_at_start = done
         self._total = total
         self._started_at = time.monotonic()
@@ -58,7 +59,7 @@ class Progress:
         if sys.stderr.isatty():
             tqdm = _tqdm()
             # smoothing=0 shows the average rate of the whole run. miniters=0 lets any update redraw the bar.
-            self._bar = tqdm(total=total, initial=done, unit=" requests", smoothing=0, miniters=0, dynamic_ncols=True)
+            self._bar = tqdm(total=total, initial=done, unit=self._unit, smoothing=0, miniters=0, dynamic_ncols=True)
 
     def show(self, done: int) -> None:
         """Update the display. `done` includes the requests that were already done when this run started."""
@@ -71,7 +72,7 @@ class Progress:
                 n=done,
                 total=self._total,
                 elapsed=now - self._started_at,
-                unit=" requests",
+                unit=self._unit,
                 initial=self._done_at_start,
                 bar_format=_LOG_FORMAT,
             )

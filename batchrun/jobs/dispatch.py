@@ -14,11 +14,13 @@ import numpy as np
 from batchrun.core.errors import JobError, RowError
 from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.request_batch import RequestBatch, RequestRow
+from batchrun.core.requests import REQUEST_TYPE, request_digest
 from batchrun.io.identity import Identity
 from batchrun.jobs import console
 from batchrun.jobs.recorder import Recorder
 from batchrun.jobs.repeats import Repeats
 from batchrun.jobs.signals import Stopped
+from batchrun.jobs.strategy.strategies import Strategies
 from batchrun.jobs.summary import Summary
 from batchrun.jobs.workers.batching import WorkQueue
 from batchrun.jobs.workers.pool import Finished, WorkerPool
@@ -29,7 +31,14 @@ from batchrun.manifests.index import ManifestIndex
 class Dispatcher:
     """Runs selected requests of a manifest's index on a pool of workers."""
 
-    def __init__(self, index: ManifestIndex, recorder: Recorder, repeats: Repeats, identity: Identity | None) -> None:
+    def __init__(
+        self,
+        index: ManifestIndex,
+        recorder: Recorder,
+        repeats: Repeats,
+        identity: Identity | None,
+        strategies: Strategies,
+    ) -> None:
         """Set up the dispatcher.
 
         Every row records an identity: the model, software and hardware that produced it. Workers report their own.
@@ -39,6 +48,7 @@ class Dispatcher:
         self._recorder = recorder
         self._repeats = repeats
         self._identity = identity
+        self._strategies = strategies
         self._in_progress: dict[int, RequestRow] = {}  # The requests that await an outcome, by place.
 
     def compute(self, is_chosen: np.ndarray, pool: WorkerPool, num_workers: int, summary: Summary) -> None:
@@ -57,6 +67,24 @@ class Dispatcher:
                 raise
             progress.show(summary.num_done)
 
+    def store_sampled(self, is_chosen: np.ndarray) -> np.ndarray:
+        """Store the chosen requests that choosing a strategy has answered. Return a mask of those that are left."""
+        digests = np.array(list(map(request_digest, self._strategies.sampled_hashes)), REQUEST_TYPE)
+        if not len(digests):
+            return is_chosen
+        assert self._identity is not None
+        is_left = is_chosen.copy()
+        is_sampled = is_chosen & np.isin(self._index.entries["request"], digests)
+        for places, requests in self._index.request_batches(is_sampled):
+            answers = enumerate(map(self._strategies.take_answer, requests.request_hashes))
+            answer_by_row = {row: answer for row, answer in answers if answer}
+            if answer_by_row:
+                rows = list(answer_by_row)
+                outcomes = OutcomeBatch.of_outcomes(list(answer_by_row.values()))
+                self._recorder.store(places[rows].tolist(), requests.take(rows), outcomes, self._identity)
+                is_left[places[rows]] = False
+        return is_left
+
     def _work_batches(self, is_chosen: np.ndarray) -> Iterator[WorkBatch]:
         """Yield the valid chosen requests in batches. Invalid requests are stored as error rows straight away."""
         for places, requests in self._index.request_batches(is_chosen):
@@ -71,7 +99,7 @@ class Dispatcher:
                 self._store(places[is_bad].tolist(), OutcomeBatch.of_outcomes(errors), self._identity)
                 numbers = places[~is_bad].tolist()
                 requests = requests.take(np.flatnonzero(~is_bad).tolist())
-            yield WorkBatch.of_requests(numbers, requests)
+            yield self._strategies.applied_to_batch(WorkBatch.of_requests(numbers, requests))
 
     def _store_finished(self, finished: list[Finished]) -> None:
         """Store the workers' reports in as few calls as possible, since each call to the recorder has an overhead."""

@@ -71,7 +71,9 @@ class Job(JobOptions):
         """The options for parsing the manifest into requests, including the task from --task or --questions."""
         reading = self._reading_without_task
         if self.task_content is not None:
-            return replace(reading, task=FileTask(self.task_content, self.attachments.fields))
+            # An adapter was trained on a particular prompt, and --prompt-format gives one.
+            chooses_strategies = reading.is_from_format_5 and not (self.adapter or self.prompt_format)
+            return replace(reading, task=FileTask(self.task_content, self.attachments.fields, chooses_strategies))
         columns = Columns(self.id_field, self.document_field)
         if self.questions:
             return replace(reading, task=FlagTask(columns, read_questions(self.questions)))
@@ -104,6 +106,7 @@ class Job(JobOptions):
             encoding=self.encoding,
             header=self.columns,
             table=self.table,
+            is_from_format_5=self.output_age.is_from_format_5,
         )
 
     @cached_property

@@ -1,5 +1,6 @@
 """Shows the exact prompts that a job would give its model, without loading the weights."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from batchrun.core.errors import Refusal, RowError
-from batchrun.core.requests import Request
+from batchrun.core.requests import Query, Request
 from batchrun.io.folder import OutputFolder
+from batchrun.jobs import console
 from batchrun.jobs.inputs import open_manifest
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import MODEL_IDENTITY_PIN
 from batchrun.jobs.resume.model_identity import load_config_for
+from batchrun.jobs.strategy.strategies import Strategies
+from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.scanning import scan_unique
 from batchrun.runtime.engines import spec_of
 from batchrun.runtime.kinds import render
@@ -32,8 +36,24 @@ def renderer_for(job: Job) -> Renderer:
     pinned = folder.pinned(MODEL_IDENTITY_PIN) if folder else None
     date = pinned.get("date") if pinned else None
     load_config = replace(load_config_for(job, folder, with_weights=False), date=date)
+    if load_config.encoder_kind:
+        raise load_config.checkpoint.refusal("it is an encoder, which reads a text as it stands, and has no prompts")
     model_config = read_config(load_config.checkpoint, spec_of(job.engine).runs_own_networks)
     return Renderer(load_config, model_config)
+
+
+def stored_strategies(job: Job, index: ManifestIndex) -> Strategies | None:
+    """Return the strategies that the job's latest run followed, and say so if some have yet to be chosen."""
+    if not any(form.strategy_key for _, forms in index.questions.forms() for form in forms):
+        return None
+    strategies = None
+    with contextlib.suppress(Refusal):  # Prompts can be rendered without a usable output folder.
+        folder = OutputFolder(job.output_path)
+        strategies = Strategies(folder, folder.pinned(MODEL_IDENTITY_PIN) or {})
+        if not strategies.load(index, is_wanted=np.ones(len(index.entries), bool)):
+            return strategies
+    console.say("a run chooses how to ask the questions with fixed choices; until then, this is its first wording")
+    return strategies
 
 
 def render_job(job: Job) -> Iterator[dict[str, Any] | str]:
@@ -45,7 +65,10 @@ def render_job(job: Job) -> Iterator[dict[str, Any] | str]:
         is_wanted = np.isin(index.entries["position"], sampled_positions)
     else:
         is_wanted = index.within(job.limit)
+    strategies = stored_strategies(job, index)
     for _, request in index.requests(np.flatnonzero(is_wanted)):
+        if strategies and isinstance(request.query, Query):
+            request.query = strategies.applied(request.query)
         try:
             description = _describe_request(request, renderer)
         except RowError as error:

@@ -17,7 +17,7 @@ from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.shards import WHOLE
 from batchrun.io.identity import Facts, Identity, differences
 from batchrun.io.writer import PartWriter
-from batchrun.jobs import console, records
+from batchrun.jobs import console, label_counts, records
 from batchrun.jobs.copies import Copies
 from batchrun.jobs.dispatch import Dispatcher
 from batchrun.jobs.garbage import rare_collections, release_freed_memory
@@ -28,10 +28,13 @@ from batchrun.jobs.repeats import Repeats
 from batchrun.jobs.resume.adoption import recover_identities
 from batchrun.jobs.resume.completion import conclude
 from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.resume.model_files import refuse_other_kind_of_model
 from batchrun.jobs.resume.state import JobState
 from batchrun.jobs.signals import Stopped, StopSignals
 from batchrun.jobs.slurm.tasks import shard_of_task
 from batchrun.jobs.sources import readers_of
+from batchrun.jobs.strategy.strategies import Strategies
+from batchrun.jobs.strategy.trials import answer_trials
 from batchrun.jobs.summary import Summary
 from batchrun.jobs.workers.devices import DeviceAssignment, choose_devices
 from batchrun.jobs.workers.pool import WorkerPool
@@ -112,6 +115,11 @@ class _Run:
         summary.left_out = self.index.num_left_out
         if self.job.sample:
             summary.whole_requests = self.index.num_requests
+        stored = self.state.own.stored
+        is_stored_decision = is_wanted & ~to_answer & self.index.entries["is_decision"]
+        entries = stored.current[self.plan.places[is_stored_decision]]
+        for _, rows in stored.fetch(self.folder, entries, label_counts.COLUMNS):
+            summary.labels.add_table(rows)
 
     def _write_missing_rows(self, to_answer: np.ndarray, to_update: np.ndarray) -> None:
         self.folder.check_writable()
@@ -128,6 +136,7 @@ class _Run:
 
         An error row is not used, since it would still count as done if the job were rerun on a more capable engine.
         """
+        refuse_other_kind_of_model(self.index.questions, self.model_identity.load_config)
         engine = spec_of(self.job.engine)
         if not engine.refuses_requests:
             return
@@ -263,10 +272,36 @@ class _Run:
         return True
 
     def _compute(self, to_compute: np.ndarray, repeats: Repeats, pool: WorkerPool, num_workers: int) -> None:
+        strategies = self._strategies_for(to_compute, pool, num_workers)
+        dispatcher = Dispatcher(self.index, self.recorder, repeats, self.identity, strategies)
+        if not self.job.sample:  # --sample times its rows, so it computes them all.
+            to_compute = dispatcher.store_sampled(to_compute)
+        self.summary.count_trials(strategies.remaining_answers())
         started = time.monotonic()
-        dispatcher = Dispatcher(self.index, self.recorder, repeats, self.identity)
         dispatcher.compute(to_compute, pool, num_workers, self.summary)
         self.summary.answer_s = time.monotonic() - started
+
+    def _strategies_for(self, to_compute: np.ndarray, pool: WorkerPool, num_workers: int) -> Strategies:
+        """Return the strategies that these requests need, after choosing those that the output does not hold yet."""
+        strategies = Strategies(self.folder, self.model_identity.facts)
+        missing_keys = strategies.load(self.index, to_compute)
+        if missing_keys:
+            console.say(f"choosing how to ask {len(missing_keys):,} question(s), on a sample of the rows")
+            is_whole = len(self.index.entries) == self.index.num_requests
+            meanwhile = self.recorder.flush_and_check_signals
+            strategies.choose(
+                missing_keys,
+                whole_index=self.index if is_whole else self.state.indexer.index(WHOLE),
+                ask=lambda queries: answer_trials(queries, pool, num_workers, meanwhile),
+            )
+            self.state.indexer.keep()
+        engine = spec_of(self.job.engine)
+        if strategies.need_hidden_states and not engine.runs_own_networks:
+            raise Refusal(
+                f"the strategy in {self.folder.path} reads hidden states, which {engine.title} does not show; leave "
+                "out --engine, or give another --output"
+            )
+        return strategies
 
     def _answer_repeats(self, repeats: Repeats, to_answer: np.ndarray) -> None:
         """Give each repeated request the answer or the error that its first occurrence got in this run."""

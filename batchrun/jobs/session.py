@@ -3,7 +3,7 @@
 `batchrun.Engine`, `batchrun ask` and the commands that train or tune use it. A job uses worker processes instead.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from batchrun.core.errors import Refusal, RowError
 from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.request_batch import RequestBatch
-from batchrun.core.requests import Outcome, Request
+from batchrun.core.requests import Outcome, Query, Request
 from batchrun.io.identity import Identity
 from batchrun.io.result_batch import ResultBatch
 from batchrun.io.schema import Row
@@ -26,6 +26,7 @@ from batchrun.manifests.parser import RecordParser
 from batchrun.manifests.record import Source
 from batchrun.runtime.device.hardware import native_precision
 from batchrun.runtime.engines import spec_of
+from batchrun.runtime.engines.interface import SessionEngine
 from batchrun.runtime.engines.loading import load_named_engine
 from batchrun.runtime.load_config import LoadConfig
 
@@ -46,7 +47,7 @@ class Session:
         self.job = job
         self._notify = notify
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-        devices = _devices_of_first_worker(job)
+        devices = devices_of_first_worker(job)
         load_config = load_config or load_config_for(job, folder=None)
         facts = initial_model_identity(load_config, job.fixed_precision)
         precision = facts["precision"] or native_precision(devices)
@@ -81,25 +82,35 @@ class Session:
 
     def outcomes(self, requests: list[Request], after_step: Callable[[], None] = lambda: None) -> list[Outcome]:
         """Return each request's answer or error, in order. `after_step` is called after every step of the engine."""
-        engine = self.engine
-        outcomes: dict[int, Outcome] = {}
-        try:
-            for number, request in enumerate(requests):
-                if isinstance(request.query, RowError):
-                    outcomes[number] = request.query
-                else:
-                    # The list index is the engine's id for the request. The pair of ids seeds its sampling.
-                    engine.submit(number, (request.id, request.question_id), request.query)
-                # Step the engine while it has enough requests queued. After the last request, step it until it is idle.
-                is_last = number == len(requests) - 1
-                while not engine.is_idle and (is_last or not engine.wants_more):
-                    outcomes.update(engine.step())
-                    after_step()
-        except BaseException:
-            # Even after Ctrl-C, drop the unfinished requests, or their answers would be returned by the next call.
-            engine.drop_all()
-            raise
-        return [outcomes[number] for number in range(len(requests))]
+        keys = [(request.id, request.question_id) for request in requests]
+        return answer_queries(self.engine, [request.query for request in requests], keys, lambda _: after_step())
+
+
+def answer_queries(
+    engine: SessionEngine,
+    queries: Sequence[Query | RowError],
+    keys: Sequence[tuple[str, str | None]] = (),
+    after_step: Callable[[list[tuple[int, Outcome]]], None] = lambda finished: None,
+) -> list[Outcome]:
+    """Return each query's outcome, in order. `keys` seed any sampling, and `after_step` gets each step's outcomes."""
+    outcomes: dict[int, Outcome] = {}
+    try:
+        for number, query in enumerate(queries):
+            if isinstance(query, RowError):
+                outcomes[number] = query
+            else:  # The list index is the engine's id for the query.
+                engine.submit(number, keys[number] if keys else ("", None), query)
+            # Step the engine while it has enough queries waiting. After the last query, step it until it is idle.
+            is_last = number == len(queries) - 1
+            while not engine.is_idle and (is_last or not engine.wants_more):
+                finished = engine.step()
+                outcomes.update(finished)
+                after_step(finished)
+    except BaseException:
+        # Even after Ctrl-C, drop the unfinished queries, or their answers would be returned by the next call.
+        engine.drop_all()
+        raise
+    return [outcomes[number] for number in range(len(queries))]
 
 
 def _json_round_trip(record: Mapping[str, Any]) -> Any:
@@ -117,7 +128,7 @@ def _as_plain_value(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else str(value)
 
 
-def _devices_of_first_worker(job: Job) -> list[torch.device]:
+def devices_of_first_worker(job: Job) -> list[torch.device]:
     """Return the devices that the job's first worker process would get. A session uses the same ones."""
     can_use_gpus = job.devices != "cpu" and torch.cuda.is_available()
     num_gpus = torch.cuda.device_count() if can_use_gpus else 0

@@ -1,6 +1,6 @@
 """Counts what a run did, and formats the counts for --json and for the end of the log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -9,7 +9,9 @@ import pyarrow as pa
 
 from batchrun.core.columns import column_of, has_value
 from batchrun.core.outcome_batch import OutcomeBatch
+from batchrun.core.requests import Answer
 from batchrun.io.result_batch import ResultBatch
+from batchrun.jobs.label_counts import LabelCounts
 
 # A decision is a question that the model answers by choosing an option's letter. Its "mass" is the total probability
 # of those letters. A mass below this value suggests that the model wanted to write something else.
@@ -62,6 +64,7 @@ class Summary:
     stopped_by: str | None = None  # The name of the signal that stopped the run, if one did.
     whole_requests: int = 0  # With --sample, the number of requests in the whole job. Otherwise it is 0.
     answer_s: float = 0.0  # The part of `run_s` in which workers were answering.
+    labels: LabelCounts = field(default_factory=LabelCounts)  # These include the rows that were already stored.
 
     @property
     def num_done(self) -> int:
@@ -93,14 +96,24 @@ class Summary:
         self.accepted_tokens += _total(outcomes, "accepted_tokens")
         self.sanitized_logits += _total(outcomes, "sanitized_logits")
         self.truncated += _num_truncated(outcomes)
-        masses = [mass for mass in outcomes.column("mass") if mass is not None]
+        self.labels.add_results(results)
+        # A chosen strategy has its own test of whether the model can do the task.
+        masses_and_strategies = zip(outcomes.column("mass"), outcomes.column("strategy"), strict=True)
+        masses = [mass for mass, strategy in masses_and_strategies if mass is not None and strategy is None]
         self.decisions += len(masses)
         self.low_mass_decisions += len([mass for mass in masses if mass < LOW_MASS])
+
+    def count_trials(self, answers: Iterable[Answer]) -> None:
+        """Add the tokens of answers that served only to choose a strategy."""
+        for answer in answers:
+            self.prompt_tokens += answer.prompt_tokens
+            self.computed_tokens += answer.prompt_tokens - answer.reused_tokens
 
     def count_copies(self, rows: pa.Table) -> None:
         """Add rows that were copied from equal requests."""
         self.copied += len(rows)
         self.skipped += len(rows)
+        self.labels.add_table(rows)
         is_truncated = has_value(rows["finish_reason"], "length").copy()
         # A row may hold a list of sampled generations. It also counts as truncated if any of those is.
         samples = column_of(rows, "samples")
@@ -112,6 +125,7 @@ class Summary:
     def as_json(self) -> dict[str, Any]:
         """Return what --json prints."""
         values = {name: getattr(self, name) for name in _JSON_KEYS}
+        values["questions"] = self.labels.as_json()
         if self.whole_requests:
             values["estimated_s"] = self.estimated_s
         return {name: round(value, 3) if isinstance(value, float) else value for name, value in values.items()}
@@ -119,6 +133,7 @@ class Summary:
     def lines(self) -> Iterator[str]:
         """Yield the lines for the log."""
         yield from self._lines_on_work()
+        yield from self.labels.lines()
         yield from self._lines_on_problems()
         if self.estimated_s:
             duration = timedelta(seconds=round(self.estimated_s))

@@ -7,7 +7,7 @@ from batchrun.core.errors import RowError
 from batchrun.core.request_batch import RequestBatch, RequestRow
 from batchrun.core.requests import Query
 from batchrun.jobs.job import Job
-from batchrun.jobs.render import renderer_for
+from batchrun.jobs.render import renderer_for, stored_strategies
 from batchrun.jobs.workers.batching import WorkQueue
 from batchrun.jobs.workers.protocol import WorkBatch
 from batchrun.manifests.index import ManifestIndex
@@ -36,6 +36,7 @@ def token_cost(job: Job, index: ManifestIndex, on_bad: OnBad) -> dict[str, int]:
     engine = spec_of(job.engine)
     renderer = renderer_for(job)
     constraints = Constraints(renderer)
+    strategies = stored_strategies(job, index)
     is_valid = ~index.entries["is_bad"]
     # The requests in the queue are kept by their positions in the index, so that a bad one can be passed to `on_bad`.
     waiting: dict[int, RequestRow] = {}
@@ -44,7 +45,8 @@ def token_cost(job: Job, index: ManifestIndex, on_bad: OnBad) -> dict[str, int]:
         for positions, requests in index.request_batches(is_valid):
             numbers = positions.tolist()
             waiting.update(zip(numbers, requests.rows(), strict=True))
-            yield WorkBatch.of_requests(numbers, requests)
+            batch = WorkBatch.of_requests(numbers, requests)
+            yield strategies.applied_to_batch(batch) if strategies else batch
 
     def prompts_of(query: Query) -> list[Prompt]:
         """Return the query's prompts, once for each sample, or raise the RowError that a run would store."""

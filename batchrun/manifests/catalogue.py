@@ -14,13 +14,15 @@ MAX_QUESTIONS = 2000  # The maximum number of distinct question ids that a catal
 
 
 class Form(NamedTuple):
-    """The properties of a request that determine its columns in the wide table."""
+    """The properties of a request that determine its columns in the wide table, and the model that it needs."""
 
     kind: str  # A key of `KINDS`.
     question_type: str | None
     long: str  # The value of --long, which says how to handle a document that does not fit.
     reasons: bool  # Whether the model writes its reasoning before a decision.
     json_schema: str | None
+    encoder_kind: str | None = None  # The kind of encoder that can answer it alone, if any.
+    strategy_key: str | None = None  # Set if the job chooses how to ask it.
 
 
 class Catalogue:
@@ -38,7 +40,7 @@ class Catalogue:
         self._forms: list[dict[Form, None]] = []  # Indexed by question number. Each dict serves as an ordered set.
         self.is_whole = is_whole  # This becomes False once a question is left out because the catalogue is full.
         for question_id, stored_forms in stored:
-            forms = [Form._make(stored_form) for stored_form in stored_forms]
+            forms = [Form(*stored_form) for stored_form in stored_forms]
             if any(form.kind not in KINDS for form in forms):
                 raise ValueError(f"question {question_id!r} is of an unknown kind")
             self.numbers[question_id] = len(self._forms)
@@ -61,6 +63,8 @@ class Catalogue:
                 long=settings.long,
                 reasons=settings.reason > 0,
                 json_schema=settings.json_schema,
+                encoder_kind=query.encoder_kind,
+                strategy_key=query.strategy_key,
             )
             self._forms[number][form] = None
         return number

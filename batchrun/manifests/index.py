@@ -77,15 +77,15 @@ class ManifestIndex:
         """Return which of the entries are among the manifest's first `limit` requests."""
         return self.entries["number"] < min(limit or self.num_requests, self.num_requests)
 
-    def sampled_positions(self, count: int, seed: int) -> np.ndarray:
-        """Return the positions of `count` random records.
+    def sampled_positions(self, count: int, seed: int, is_candidate: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Return the positions of `count` random records, among those with an entry that `is_candidate` selects.
 
         Records are ranked by a seeded hash of their ids. So a larger sample contains a smaller one with the same seed,
         and the order of the manifest does not matter.
         """
-        positions, first_places = np.unique(self.entries["position"], return_index=True)
+        positions, first_places = np.unique(self.entries["position"][is_candidate], return_index=True)
         # A key is a digest of the request's id and question id. Use its first 8 bytes as an integer.
-        keys = self.entries["key"][first_places].astype("S8").view(np.uint64)
+        keys = self.entries["key"][is_candidate][first_places].astype("S8").view(np.uint64)
         # Multiplying by an odd number permutes the 64-bit integers.
         multiplier = np.uint64(int(content_hash(seed)[:16], 16) | 1)
         random_order = np.argsort(keys * multiplier, kind="stable")

@@ -71,6 +71,8 @@ class ParseOptions:
     # folder and the command only reads it, so that a manifest which they accepted is not refused now.
     earlier_rules: bool = False
     model_name: str = ""  # The job's model. An OpenAI request that has token ids and names another model is an error.
+    # False if the output was started before format 5. A `type` of embedding or classifier is then the user's own data.
+    is_from_format_5: bool = True
 
 
 class _SharedParts(msgspec.Struct, gc=False):
@@ -99,11 +101,19 @@ class RecordParser:
         self._reading = reading
         self.needs_ids = needs_ids
         self.shard_by = folded(reading.shard_by) if reading.shard_by else None
-        self._job = JobContext(reading.defaults, reading.model_name, reading.earlier_defaults, reading.earlier_rules)
+        self._job = JobContext(
+            reading.defaults,
+            reading.model_name,
+            reading.earlier_defaults,
+            reading.earlier_rules,
+            reading.is_from_format_5,
+        )
         self._advice = Advice(warn)
         self._document_loader = DocumentLoader(reading.pdf)
         self._field_sorter = FieldSorter()
-        self._question_sorter = QuestionSorter(reading.defaults, reading.earlier_rules, is_of_job=False)
+        self._question_sorter = QuestionSorter(
+            reading.defaults, reading.earlier_rules, is_of_job=False, knows_encoders=reading.is_from_format_5
+        )
         self._builder = RequestBuilder(
             content_hash if reading.hashes else _check_hashable,
             defaults=reading.defaults,
@@ -158,7 +168,8 @@ class RecordParser:
             common = _SharedParts(request_id, origin, fields, metadata, error, document)
             requests = self._requests_of_own_questions(common)
         else:
-            asked = ParsedQuestion(None, with_question_type(fields, metadata), {}, metadata, error)
+            typed_fields = with_question_type(fields, metadata, self._reading.is_from_format_5)
+            asked = ParsedQuestion(None, typed_fields, {}, metadata, error)
             requests = [builder.build(request_id, origin, asked, document)]
 
         group = self._group_of(record) if self.shard_by else None
@@ -240,10 +251,10 @@ class RecordParser:
     # Parsing of table rows that a task asks questions about.
 
     def _refuse_bad_questions(self, task: RunnableTask) -> None:
-        """Try the task's questions on an empty document, and raise Refusal for an error that every row would have."""
-        blank_document = HashedDocument(Document(""))
+        """Try the task's questions on a dummy document, and raise Refusal for an error that every row would have."""
+        blank_document = HashedDocument(Document("?"))
         blank_record = _SharedParts(
-            id="", origin=task.name, fields={}, metadata={}, error=None, document=blank_document
+            id="", origin=task.name, fields={"document": "?"}, metadata={}, error=None, document=blank_document
         )
         question_ids = set()
         for question in task.questions:
@@ -286,7 +297,7 @@ class RecordParser:
             stored_kind = KINDS[query.kind].stored_as
             return self._builder.request(record.id, asked.id, origin, metadata, query, document, stored_kind)
 
-        if "question" in asked.fields:
+        if _is_about_document(asked):
             fields = record.fields | asked.fields
         else:  # The task gives a complete prompt or chat, to which the document is not added.
             fields = asked.fields
@@ -296,6 +307,11 @@ class RecordParser:
         if is_plain_text and _is_query_reusable(asked) and isinstance(request.query, Query):
             self._last_queries[asked.id] = _LastQuery(asked, request.query)
         return request
+
+
+def _is_about_document(asked: ParsedQuestion) -> bool:
+    """Return whether a task's question shows the model the row's document, rather than a prompt or a chat."""
+    return not asked.error and "prompt" not in asked.fields and "messages" not in asked.fields
 
 
 def _is_same_question(asked: ParsedQuestion, earlier: ParsedQuestion) -> bool:
@@ -312,7 +328,7 @@ def _is_query_reusable(asked: ParsedQuestion) -> bool:
     """
     options = asked.fields.get("choices", [])
     has_plain_options = type(options) is list and all(type(option) is str for option in options)
-    return has_plain_options and "question" in asked.fields and "seen" not in asked.fields
+    return has_plain_options and _is_about_document(asked) and "seen" not in asked.fields
 
 
 def _check_hashable(value: object) -> str:

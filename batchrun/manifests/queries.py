@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, RowError
-from batchrun.core.kinds import INPUT_FIELDS, RequestKind, kind_asked_by
-from batchrun.core.requests import Query
+from batchrun.core.kinds import ENCODER_KINDS, INPUT_FIELDS, RequestKind, kind_asked_by
+from batchrun.core.requests import Query, content_hash
 from batchrun.core.settings.table import RECORD_SETTINGS, Settings
 from batchrun.manifests import reconcile
 from batchrun.manifests.documents import Document
+from batchrun.manifests.encoder_queries import encoder_query
 from batchrun.manifests.record import Fields
 from batchrun.manifests.shapes.typed import typed_query
 
@@ -26,6 +27,8 @@ QUESTION_TYPES = ("multi_label", "ordered")
 _DEFAULT_SETTINGS = Settings()
 _FINAL_MESSAGE_SETTINGS = ("continue_final_message", "drop_final_message")
 _SETTINGS_NOT_WITH_A_PROBE = ("scoring", "rotations", "reason", "effort", "tap_layers", "pass1_logits")
+# These settings say nothing of how a question is worded or read.
+_SETTINGS_OF_ANY_STRATEGY = {"system", "chat_template_kwargs", "long", "chunk_tokens", "overlap", "merge"}
 _QUESTION_FIELDS = frozenset(("question", "choices", "document", "document_path"))
 
 
@@ -53,8 +56,11 @@ def build_query(fields: Fields, document: Document, defaults: Fields, task_setti
     kind = kind_asked_by(fields)
     stated = task_settings or _checked_settings(fields)
     settings = defaults | stated
+    has_scoring = "scoring" in settings  # `reconcile` removes it if it is "letter", which is the default value.
     if kind.is_named:  # The record chose its kind explicitly, with a `kind` field.
         _refuse_what_kind_ignores(kind, fields, stated)
+        if fields["kind"] in ENCODER_KINDS:
+            return encoder_query(fields, document, settings)
         settings = _settings_for_kind(kind, settings)
     is_typed = "primitive" in fields
     if settings:
@@ -72,7 +78,12 @@ def build_query(fields: Fields, document: Document, defaults: Fields, task_setti
     if settings:
         settings = _settings_for_kind(kind, settings)
     if "choices" in fields:
-        query_fields |= _decision_fields(fields, settings, stated, has_document=document.text is not None)
+        is_chosen = "strategy_key" in fields and not has_scoring and _leaves_strategy_open(settings, document)
+        if is_chosen:
+            # A flag like --system changes the prompts too, so it needs a strategy of its own.
+            wording_flags = [defaults.get("system"), settings.get("chat_template_kwargs")]
+            query_fields["strategy_key"] = content_hash([fields["strategy_key"], wording_flags])[:16]
+        query_fields |= _decision_fields(fields, settings, stated, document, has_scoring, is_chosen)
     elif "type" in fields:
         raise RowError(ErrorCode.MISSING_FIELD, "choices", f"a question of type {fields['type']} needs them; add them")
     if "question" in fields:
@@ -174,20 +185,32 @@ def _settings_without_effect(input_name: str, value: Any) -> tuple[str, ...]:
     return names
 
 
-def _decision_fields(fields: Fields, settings: Fields, stated: Fields, has_document: bool) -> Fields:
-    """Return the fields of a query that describe its choices. This also adjusts `settings` in place."""
+def _leaves_strategy_open(settings: Fields, document: Document) -> bool:
+    """Return whether the job may choose how to ask about this document, since no setting needs a particular prompt."""
+    return bool(document.text) and not document.images and settings.keys() <= _SETTINGS_OF_ANY_STRATEGY
+
+
+def _decision_fields(
+    fields: Fields, settings: Fields, stated: Fields, document: Document, has_scoring: bool, is_chosen: bool
+) -> Fields:
+    """Return the fields of a query that describe its choices. This also adjusts `settings` in place.
+
+    `has_scoring` says that the user has set `scoring`, and `is_chosen` that the job will choose a strategy.
+    """
     question_type = fields.get("type")
     descriptions = fields.get("descriptions")
     is_multi_label = question_type == "multi_label"
-    # Scoring by letter (A, B, C, ...) is the default, and defaults have been removed from `settings` by now.
-    are_lettered = "scoring" not in settings and not is_multi_label
-    choices = values.choices("choices", fields["choices"], are_lettered)
+    # Defaults have been removed from `settings` by now, so a `scoring` that was set and is gone is "letter".
+    must_have_letters = has_scoring and "scoring" not in settings and not is_multi_label
+    choices = values.choices("choices", fields["choices"], are_lettered=must_have_letters)
+    if len(choices) > len(values.LETTERS) and not (has_scoring or is_multi_label or is_chosen):
+        settings["scoring"] = "name"
     reconcile.for_decision(settings, stated, is_multi_label=is_multi_label, num_choices=len(choices))
 
     scoring = settings.get("scoring")
     if descriptions and scoring == "text":
         raise reconcile.conflict("scoring", "descriptions, which it would not show")
-    if scoring == "name" and has_document:
+    if scoring == "name" and has_scoring and document.text is not None:
         settings["layout"] = "question-first"  # The option names then form a prompt prefix shared by all documents.
     if "head" in fields:  # `head` is a linear probe on the model's hidden states.
         _refuse_conflicts_with_probe(settings)

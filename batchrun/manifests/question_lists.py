@@ -7,6 +7,8 @@ from typing import Any
 
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.kinds import EMBEDDING, ENCODER_KINDS
+from batchrun.manifests.encoder_queries import EMBEDDING_FIELDS
 from batchrun.manifests.extras import adoption
 from batchrun.manifests.extras.record import RecordInProgress
 from batchrun.manifests.extras.settings import refuse_task_keys
@@ -22,7 +24,7 @@ _NOT_BESIDE_QUESTIONS = ("question", "prompt", "messages", "prompt_token_ids")
 class QuestionSorter:
     """Splits the keys of a question into batchrun's fields and pass-through metadata."""
 
-    def __init__(self, defaults: Fields, earlier_rules: bool, is_of_job: bool) -> None:
+    def __init__(self, defaults: Fields, earlier_rules: bool, is_of_job: bool, knows_encoders: bool = False) -> None:
         """Set up a sorter for the questions of --questions if `is_of_job`, and otherwise for those of a record.
 
         `defaults` holds the settings from command-line flags. `earlier_rules` skips the checks added after release 0.3.
@@ -30,6 +32,7 @@ class QuestionSorter:
         self._defaults = defaults
         self._earlier_rules = earlier_rules
         self._is_from_questions_flag = is_of_job
+        self._knows_encoders = knows_encoders
         self._field_sorter = FieldSorter()
 
     def sort(
@@ -52,7 +55,7 @@ class QuestionSorter:
             # A placeholder like {text} is never filled in, so refuse one that names a column of the record.
             if "{" in question.text and not self._is_from_questions_flag:
                 adoption.refuse_slots_of_record(question.text, record_metadata, origin)
-        fields = with_question_type(fields, record_metadata | metadata)
+        fields = with_question_type(fields, record_metadata | metadata, self._knows_encoders)
         return ParsedQuestion(question_id, fields, settings={}, metadata=metadata, error=error)
 
 
@@ -84,19 +87,21 @@ def checked_id(value: Any, position: int) -> str:
     raise RowError(ErrorCode.BAD_ID, "id", values.bad("id", value, "an integer or a string with text").problem)
 
 
-def with_question_type(fields: Fields, metadata: Fields) -> Fields:
-    """Return the fields with the question's type, if the metadata names one.
+def with_question_type(fields: Fields, metadata: Fields, knows_encoders: bool = False) -> Fields:
+    """Return the fields with the question's type, or with `knows_encoders` its kind, if the metadata names one.
 
-    Many datasets have an unrelated `type` column. So it is used only if its value is in QUESTION_TYPES, and even then
-    it also stays in the metadata.
+    Many datasets have an unrelated `type` column. So it is used only if its value is in QUESTION_TYPES or
+    ENCODER_KINDS, and even then it also stays in the metadata.
     """
-    if "question" not in fields:
-        return fields
     for name, value in metadata.items():
         if type(value) is str and folded(name) == "type":
             question_type = folded(value).replace("-", "_")
-            if question_type in QUESTION_TYPES:
+            if question_type in QUESTION_TYPES and "question" in fields:
                 return fields | {"type": question_type}
+            if question_type in ENCODER_KINDS and knows_encoders:
+                fields = fields | {"kind": question_type}
+    if fields.get("kind") == EMBEDDING:
+        return {folded(name): value for name, value in metadata.items() if folded(name) in EMBEDDING_FIELDS} | fields
     return fields
 
 

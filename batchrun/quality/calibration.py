@@ -270,7 +270,8 @@ class Corrections:
     def apply(self, table: pa.Table) -> pa.Table:
         """Return the table with corrected probabilities, and with the columns `confidence` and `needs_review`.
 
-        `needs_review` is true for an error row, and null where nothing was fitted.
+        `needs_review` is true for an error row. Where nothing was fitted, it is true for a row with a `review_reason`,
+        and otherwise null.
         """
         table = self.priors.apply(table)
         temperatures, min_confidences = self.temperatures_and_thresholds(column_of(table, "question_id"))
@@ -286,9 +287,11 @@ class Corrections:
 
         lacks_confidence = np.isnan(confidences)
         is_failed = lacks_confidence & ~has_value(table["status"], "ok")
-        needs_review = (confidences < min_confidences) | is_failed
+        # A fit has measured the answers against gold values, which overrules a doubt that had none to go on.
+        is_doubted = np.isnan(min_confidences) & decisions.is_filled_in(table, "review_reason", np.arange(len(table)))
+        needs_review = (confidences < min_confidences) | is_failed | is_doubted
         cannot_compare = lacks_confidence | np.isnan(min_confidences)
-        is_undecided = cannot_compare & ~is_failed
+        is_undecided = cannot_compare & ~needs_review
         table = table.append_column("confidence", pa.array(confidences, mask=lacks_confidence))
         return table.append_column("needs_review", pa.array(needs_review, mask=is_undecided))
 

@@ -157,23 +157,23 @@ def with_probabilities(table: pa.Table, rows: np.ndarray, probabilities: Probabi
         table = with_cells(table, "labels", rows, labels_in(table, rows, probabilities))
 
     # Each remaining column belongs to certain types of question, so only update the rows that already have a value.
-    has_choice = _is_filled_in(table, "choice_index", rows)
+    has_choice = is_filled_in(table, "choice_index", rows)
     if has_choice.any():
         choices = labels_in(table, rows[has_choice], probabilities.take(has_choice)).values
         table = with_cells(table, "choice", rows[has_choice], choices)
         table = with_cells(table, "choice_index", rows[has_choice], probabilities.predictions()[has_choice, 0])
 
-    is_ordered = _is_filled_in(table, "expected_value", rows)
+    is_ordered = is_filled_in(table, "expected_value", rows)
     if is_ordered.any():
         scales = scales_in(column_of(table, "choices").take(rows[is_ordered]))
         expected_values = (values[is_ordered] * scales).sum(axis=1)
         table = with_cells(table, "expected_value", rows[is_ordered], expected_values)
 
-    is_yes_no = _is_filled_in(table, "yes_probability", rows)
+    is_yes_no = is_filled_in(table, "yes_probability", rows)
     return with_cells(table, "yes_probability", rows[is_yes_no], values[is_yes_no, 0])
 
 
-def _is_filled_in(table: pa.Table, column: str, rows: np.ndarray) -> np.ndarray:
+def is_filled_in(table: pa.Table, column: str, rows: np.ndarray) -> np.ndarray:
     """Return whether each of the rows has a value in the column. If the table lacks the column, none has."""
     if column not in table.schema.names:
         return np.zeros(len(rows), bool)

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_value
+from batchrun.core.kinds import EMBEDDING
 from batchrun.core.requests import GOLD
 from batchrun.io.keys import strings_of
 from batchrun.io.schema import Row
@@ -85,6 +86,7 @@ class FieldRows:
     def add(self, source: QuestionTable, has_gold: np.ndarray, is_from_review: bool) -> None:
         """Add the rows of a table for which `has_gold` is true."""
         table = source.table
+        has_gold = has_gold & ~has_value(table["kind"], EMBEDDING)  # A vector is neither right nor wrong.
         is_answered = has_gold & has_value(table["status"], "ok")
         is_seen = np.array([cell.is_seen for cell in source.cells])[source.cell_of_row]
         is_decision = has_value(table["kind"], "decision")

@@ -68,7 +68,7 @@ class Tally:
             self.fingerprints.update(dict(_value_counts(table["fingerprint"])))
             self._count_errors(table)
             is_answered = has_value(table["status"], "ok")
-            is_generation = is_answered & ~has_value(table["kind"], "decision")
+            is_generation = is_answered & has_value(table["kind"], "generation")
             self.finish_reasons.update(dict(_value_counts(table["finish_reason"].filter(is_generation))))
             for rows, probabilities in decisions.probabilities_in(table, is_answered):
                 self._count_predictions(table, rows, probabilities)
@@ -111,7 +111,8 @@ class Tally:
         question_ids = column_of(table, "question_id").take(rows)
         temperatures, thresholds = self.corrections.temperatures_and_thresholds(question_ids)
         confidences = probabilities.confidences(temperatures)
-        self.num_for_review += int((confidences < thresholds).sum())
+        is_doubted = np.isnan(thresholds) & decisions.is_filled_in(table, "review_reason", rows)
+        self.num_for_review += int(((confidences < thresholds) | is_doubted).sum())
 
         lowest = _first_by_confidence(confidences, column_of(table, "id").take(rows), "ascending")
         lowest_rows = table.select(_LISTED_COLUMNS).take(rows[lowest]).to_pylist()

@@ -33,6 +33,22 @@ class Score(msgspec.Struct):
     tokens: float | None = None  # The marginal cost: the tokens that the model computes for each additional row.
     layers: int | None = None  # The number of model layers that it runs. A linear probe may need only some.
     note: str = ""
+    macro_f1: float | None = None  # It is measured only if some classes are much commoner than others.
+
+    @property
+    def merit(self) -> float:
+        """What strategies are compared by: the macro F1 if it was measured, and otherwise the accuracy."""
+        return (self.accuracy or 0) if self.macro_f1 is None else self.macro_f1
+
+
+class HeldOut(msgspec.Struct):
+    """The chosen strategy's predictions for gold rows that it was not fitted on. `batchrun calibrate` uses them."""
+
+    probabilities: list[list[float]]  # For each row, as in the results.
+    gold: list[list[int]]  # For each row, its correct option, or 0 for yes and 1 for no for each label.
+    is_multi_label: bool
+    is_of_probe: bool
+    model: str | None  # A digest of the language model that made them, if one did.
 
 
 class Compared(msgspec.Struct):
@@ -43,6 +59,7 @@ class Compared(msgspec.Struct):
     majority: float | None = None  # The accuracy of always giving the commonest answer.
     ways: list[Score] = []
     note: str = ""
+    held_out: HeldOut | None = None
 
 
 class Tuning(msgspec.Struct, omit_defaults=True):
@@ -77,25 +94,43 @@ def score_of(name: str, is_correct: np.ndarray, tokens: float, layers: int) -> S
     )
 
 
-def lead(first_is_correct: np.ndarray, second_is_correct: np.ndarray) -> float:
-    """Return how far the first strategy is ahead on the rows that both have answered, in standard errors."""
+def macro_f1(gold: np.ndarray, predictions: np.ndarray) -> float:
+    """Return the mean F1 of the options that are gold or predicted at least once. A prediction of -1 names none."""
+    num_options = max(gold.max(), predictions.max()) + 1
+    mentions = np.bincount(np.concatenate([gold, predictions[predictions >= 0]]), minlength=num_options)
+    hits = np.bincount(gold[gold == predictions], minlength=num_options)
+    return float(np.mean(2 * hits[mentions > 0] / mentions[mentions > 0]))
+
+
+def lead(first_is_correct: np.ndarray, second_is_correct: np.ndarray, weights: np.ndarray | None = None) -> float:
+    """Return how far the first strategy is ahead on the rows that both have answered, in standard errors.
+
+    `weights` says how much each row counts. By default all count the same.
+    """
     num_rows = min(len(first_is_correct), len(second_is_correct))
-    first = first_is_correct[:num_rows]
-    second = second_is_correct[:num_rows]
-    wins = int((first & ~second).sum())
-    losses = int((second & ~first).sum())
-    # This is McNemar's z statistic. The `max` avoids dividing by zero when the two never differ.
-    return (wins - losses) / math.sqrt(max(wins + losses, 1))
+    differences = first_is_correct[:num_rows].astype(float) - second_is_correct[:num_rows]
+    if weights is not None:
+        differences *= weights[:num_rows]
+    # With equal weights, this is McNemar's z statistic.
+    return float(differences.sum() / math.sqrt((differences**2).sum())) if differences.any() else 0.0
 
 
-def is_poor(is_correct: np.ndarray, leader_is_correct: np.ndarray, is_expensive: bool = False) -> bool:
+def is_poor(
+    is_correct: np.ndarray, leader_is_correct: np.ndarray, is_expensive: bool = False, weights: np.ndarray | None = None
+) -> bool:
     """Return whether to drop a strategy. An expensive one costs at least twice what the leader does."""
     lead_to_drop = _LEAD_TO_DROP_EXPENSIVE if is_expensive else _LEAD_TO_DROP
-    return lead(leader_is_correct, is_correct) >= lead_to_drop
+    return lead(leader_is_correct, is_correct, weights) >= lead_to_drop
 
 
-def best(is_correct: list[np.ndarray], costs: list[float], has_own: bool = True) -> int:
-    """Return the index of the most accurate strategy, with ties going to the cheapest.
+def best(
+    is_correct: list[np.ndarray],
+    costs: list[float],
+    has_own: bool = True,
+    merits: list[float] | None = None,
+    weights: np.ndarray | None = None,
+) -> int:
+    """Return the index of the strategy of the highest merit, by default its accuracy, with ties going to the cheapest.
 
     If `has_own` is true, index 0 is the task's own strategy. Another can replace it only by leading it by at least one
     standard error, or by being at least as accurate at no more than half the cost.
@@ -106,10 +141,11 @@ def best(is_correct: list[np.ndarray], costs: list[float], has_own: bool = True)
             return True
         is_half_the_cost = 2 * costs[index] <= costs[0]
         needed_lead = 0 if is_half_the_cost else 1
-        return lead(is_correct[index], is_correct[0]) >= needed_lead
+        return lead(is_correct[index], is_correct[0], weights) >= needed_lead
 
     candidates = filter(may_win, range(len(is_correct)))
-    return max(candidates, key=lambda index: (is_correct[index].sum(), -costs[index]))
+    merit_of = merits or [float(verdicts.sum()) for verdicts in is_correct]
+    return max(candidates, key=lambda index: (merit_of[index], -costs[index]))
 
 
 def tuning_lines(tuning: Tuning) -> Iterator[str]:
@@ -120,7 +156,11 @@ def tuning_lines(tuning: Tuning) -> Iterator[str]:
             yield f"{title}: {question.note}"
             continue
         yield f"{title}, where the commonest answer is right in {question.majority:.0%}"
-        yield f"  {'way':<32} {'accuracy, 95% interval':>24} {'rows':>6} {'tokens a row':>13} {'layers':>7}"
+        has_macro_f1 = any(score.macro_f1 is not None for score in question.ways)
+        if has_macro_f1:
+            yield "  Some classes are much commoner than others, so macro F1 decides."
+        measures = f"{'accuracy, 95% interval':>24}" + (f" {'macro F1':>9}" if has_macro_f1 else "")
+        yield f"  {'way':<36} {measures} {'rows':>6} {'tokens a row':>13} {'layers':>7}"
         for score in question.ways:
             yield _score_line(score, is_chosen=score.name == question.chosen)
         if question.note:
@@ -130,9 +170,10 @@ def tuning_lines(tuning: Tuning) -> Iterator[str]:
 
 def _score_line(score: Score, is_chosen: bool) -> str:
     mark = "*" if is_chosen else " "
-    start = f"{mark} {score.name:<32}"
+    start = f"{mark} {score.name:<36}"
     if score.interval is None:
         return f"{start} {score.note}"
     low, high = score.interval
     accuracy = f"{score.accuracy:.1%} ({low:.0%} to {high:.0%})"
-    return f"{start} {accuracy:>24} {score.rows:>6,} {score.tokens:>13,.0f} {score.layers:>7}  {score.note}".rstrip()
+    measures = f"{accuracy:>24}" + ("" if score.macro_f1 is None else f" {score.macro_f1:>9.3f}")
+    return f"{start} {measures} {score.rows:>6,} {score.tokens:>13,.0f} {score.layers:>7}  {score.note}".rstrip()

@@ -39,6 +39,7 @@ _COLUMNS = [
     "probabilities",
     "normalized_scores",
     "expected_value",
+    "review_reason",
     "metadata",
     "fingerprint",
     "request_hash",

@@ -34,7 +34,15 @@ _MIN_BATCH_ROWS = 256
 _MAX_BATCH_ROWS = 1 << 16
 
 # A question's settings do not reveal whether it needs these columns. It gets each if any answer has a value for it.
-_ANSWER_DEPENDENT_CELLS = ("reasoning", "samples_reasoning", "samples")
+_ANSWER_DEPENDENT_CELLS = (
+    "reasoning",
+    "samples_reasoning",
+    "samples",
+    "labels",
+    "score",
+    "embeddings",
+    "review_reason",
+)
 
 
 class OtherAnswers(Protocol):

@@ -20,6 +20,8 @@ _STANDARD_CELL_TYPES = {
     "label": pa.string(),
     "labels": pa.list_(pa.string()),
     "confidence": pa.float64(),
+    "score": pa.float64(),  # The output of a classifier that has only one.
+    "embeddings": SCHEMA.field("embeddings").type,
     "expected": pa.float64(),  # The expected value of a question whose options form an ordered scale.
     "text": pa.string(),
     "texts": pa.list_(pa.string()),
@@ -27,6 +29,7 @@ _STANDARD_CELL_TYPES = {
     "read_share": pa.float64(),  # The fraction of the document that the model read.
     "chunk": pa.int32(),  # The chunk of a long document that decided the answer.
     "needs_review": pa.bool_(),
+    "review_reason": pa.string(),
     "reasoning": pa.string(),
     "answered_by": pa.string(),  # With --overlay, the output folder that the answer came from.
     "error": pa.string(),
@@ -51,6 +54,9 @@ _STANDARD_SOURCE_COLUMNS = (
     "document_characters",
     "samples",
     "sample_reasonings",
+    "score",
+    "review_reason",
+    "embeddings",
 )
 
 

@@ -75,8 +75,10 @@ class QuestionColumns:
                     self.properties[path] = JSON_TEXT
 
     def add_implied_cells(self) -> None:
-        """Complete the pairs of cells for the first sample and for all samples, such as "text" and "samples"."""
+        """Add the cells that go with others, such as "text" for the first sample with "samples" for all."""
         names = self.cell_names
+        if "review_reason" in names:
+            names.add("needs_review")
         if "samples_reasoning" in names:
             names.add("reasoning")
         if "samples" in names:

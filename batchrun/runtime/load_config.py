@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from batchrun.checkpoints.adapter_files import AdapterFiles
 from batchrun.checkpoints.checkpoint import Checkpoint
+from batchrun.checkpoints.encoder import EncoderCheckpoint
 from batchrun.checkpoints.head_file import ProbeFile
 from batchrun.core.settings.table import EngineOptions
 from batchrun.runtime.prompt_format import PromptFormat
@@ -40,3 +41,10 @@ class LoadConfig:
     heads: tuple[ProbeFile, ...] = ()
     # The depths at which those probes read hidden states, or at which new probes will be fitted.
     probe_depths: tuple[int, ...] = ()
+    # The embedding models whose vectors those probes read, by their digests.
+    encoders: dict[str, EncoderCheckpoint] = field(default_factory=dict)
+
+    @property
+    def encoder_kind(self) -> str | None:
+        """The kind of request that the model answers if it is an encoder, or None if it is a language model."""
+        return self.checkpoint.kind if isinstance(self.checkpoint, EncoderCheckpoint) else None

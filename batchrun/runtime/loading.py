@@ -138,7 +138,7 @@ def _refuse_missing_features(load_config: LoadConfig, config: ModelConfig, num_d
 
     if load_config.adapter:
         require(Feature.ADAPTERS, "--adapter")
-    if load_config.heads:
+    if any(probe.depth for probe in load_config.heads):
         require(Feature.HIDDEN_STATES, "a fitted head")
     if load_config.precision in QUANTISED:
         flag = f"--precision {load_config.precision}"

@@ -84,7 +84,11 @@ class Attachments:
             by_question[question_id] = {"examples": examples, "seen": seen}
         for question_id, probe_file in self.heads.items():
             fields = by_question.setdefault(question_id, {"seen": frozenset()})
-            fields["head"] = Probe(probe_file.sha256, (probe_file.depth,))
+            fields["head"] = Probe(
+                probe_file.sha256,
+                depths=(probe_file.depth,) if probe_file.depth else (),
+                encoder=probe_file.encoder.digest if probe_file.encoder else None,
+            )
             fields["seen"] = fields["seen"].union(probe_file.seen.tolist())
         return by_question
 

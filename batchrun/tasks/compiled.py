@@ -43,6 +43,8 @@ class FileTask:
     task: Task
     # This maps a question id to extra request fields, loaded from the files of examples and probes that the task names.
     attached: dict[str, Fields] = field(default_factory=dict)
+    # Whether the job chooses how to ask the questions that leave that open. If not, they are asked by letter.
+    chooses_strategies: bool = False
 
     def compile(self, defaults: Fields, advice: Advice, earlier_rules: bool) -> CompiledTask:
         """Compile the templates and expressions, and refuse a task that could not give meaningful answers."""
@@ -57,7 +59,7 @@ class FileTask:
                 question_id,
                 question,
                 system=system,
-                attached=self.attached.get(question_id, {}),
+                attached=self._fields_added_to(question_id),
                 earlier_rules=earlier_rules,
             )
             for question_id, question in self.task.questions.items()
@@ -65,6 +67,12 @@ class FileTask:
         rows = TemplateRows(self.task, questions, advice, earlier_rules)
         splitter = TemplateSplitter(rows, questions) if TemplateSplitter.suits(rows, questions) else None
         return CompiledTask(THE_TASK, rows, questions, splitter)
+
+    def _fields_added_to(self, question_id: str) -> Fields:
+        """Return the request fields of a question that its own keys do not hold."""
+        added = self.attached.get(question_id, {})
+        strategy_key = self.task.strategy_key(question_id) if self.chooses_strategies else None
+        return added | {"strategy_key": strategy_key} if strategy_key else added
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,17 @@ from pathlib import Path
 from typing import Any
 
 from batchrun.core.errors import Refusal
+from batchrun.core.kinds import ENCODER_KINDS
 from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import Settings
-from batchrun.manifests.record import Fields
+from batchrun.manifests.record import Fields, folded
 from batchrun.tasks.settings import absolute_path, may_take_path, setting_value
 from batchrun.tasks.syntax import Bare, as_text, as_typed, read_file
 from batchrun.tasks.task import QUESTION_KEYS, TASK_KEYS, ExampleFile, Question, Task, place_of
 
-# A question has exactly one of these keys.
+# A question has exactly one of these keys, unless it is for an encoder, which can read the document alone.
 _INPUT_KEYS = ("question", "prompt", "messages")
+_KEYS_NOT_FOR_ENCODERS = ("examples", "head", "tools")
 _DOCUMENT_KEYS = ("document", "document_path", "images")
 _FLAGS_NOT_IN_A_TASK = ("task", "questions", "document_field", "id_field")
 # A setting's key may be its name or its command-line flag, where the two differ.
@@ -158,7 +160,7 @@ def _refuse_unseen_document(task: Task, where: str) -> None:
     """Refuse a task that has two documents, or a document that no question is about."""
     if task.document is not None and task.document_path is not None:
         raise Refusal(f"{where}: 'document' cannot go with 'document_path'; keep only one of them")
-    if any(question.question is not None for question in task.questions.values()):
+    if any(question.is_about_document for question in task.questions.values()):
         return
     for key in _DOCUMENT_KEYS:
         if getattr(task, key) is not None:
@@ -208,7 +210,11 @@ def _checked_question(written: Any, where: str, folder: Path) -> Question:
 
 def _refuse_conflicting_keys(keys: Fields, where: str) -> None:
     input_keys = [key for key in _INPUT_KEYS if key in keys]
-    if len(input_keys) != 1:
+    is_for_encoder = folded(keys.get("type")) in ENCODER_KINDS
+    for key in _KEYS_NOT_FOR_ENCODERS:
+        if is_for_encoder and key in keys:
+            raise Refusal(f"{where}: '{key}' has no effect on the type {keys['type']}; remove it")
+    if len(input_keys) > 1 or not (input_keys or is_for_encoder):
         raise Refusal(f"{where} needs exactly one of 'question', 'prompt' and 'messages'")
     if "choices" in keys and "choices_from" in keys:
         raise Refusal(f"{where}: 'choices' cannot go with 'choices_from'; keep only one of them")

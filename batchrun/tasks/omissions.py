@@ -33,11 +33,13 @@ class Omissions:
         # A "bare" task shows the model nothing but the dataset's own question, prompt or chat.
         # Each `_lacks_X` flag is true if the task would fail to show a row's X.
         is_bare = _REQUEST_COLUMNS.issuperset(shown) and not has_document
-        self._lacks_passage = is_bare and any(question.question is not None for question in questions)
+        self._lacks_passage = is_bare and any(question.is_about_document for question in questions)
         self._shows_no_column = self._lacks_passage and not shown  # Any text column could then be the passage.
         self._lacks_images = is_bare
         self._lacks_tools = is_bare and all(question.tools is None for question in questions)
-        self._lacks_options = "question" in shown and not any(question.has_choices for question in questions)
+        self._lacks_options = "question" in shown and not any(
+            question.has_choices or question.encoder_kind for question in questions
+        )
         self.needs_row_checks = is_bare or self._lacks_options  # If this is false, the caller can skip `check`.
         self._unused_columns = lru_cache(maxsize=_MAX_CACHED_HEADERS)(self._find_unused_columns)
 

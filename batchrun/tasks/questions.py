@@ -11,6 +11,7 @@ from typing import Any
 
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, Refusal, RowError
+from batchrun.core.kinds import ENCODER_KINDS
 from batchrun.core.requests import GOLD, GOLD_FIELDS
 from batchrun.core.settings import checks
 from batchrun.core.settings.option import OPTIONS
@@ -38,10 +39,12 @@ class TemplateQuestion:
         where = place_of(THE_TASK, question_id)  # Error messages start with this.
         self._where = where
         self._has_choices = question.has_choices
+        self.is_about_document = question.is_about_document
         self._listed_tools = question.tools if isinstance(question.tools, list) else None
         self.fixed_fields = _fixed_fields(question, where) | attached  # These request fields are the same for all rows.
 
-        settings = question.settings if system is None else {"system": system} | question.settings
+        has_no_system = system is None or question.encoder_kind
+        settings = question.settings if has_no_system else {"system": system} | question.settings
         try:
             self._settings = {name: _checked_setting(name, value) for name, value in settings.items()}
             self._messages = _listed_messages(question)
@@ -72,11 +75,6 @@ class TemplateQuestion:
     @property
     def expressions(self) -> list[Expression]:
         return [expression for expression in (self.choices_from, self.chat, self.tools, self.gold) if expression]
-
-    @property
-    def is_about_document(self) -> bool:
-        """Whether it uses the key `question`. With `prompt` or `messages`, the task's document is not shown."""
-        return "question" in self.templates
 
     @property
     def is_constant(self) -> bool:
@@ -117,7 +115,9 @@ class TemplateQuestion:
         """
         if not self.is_about_document:
             return None
-        fields = self.fixed_fields | {"question": "?"}
+        fields = dict(self.fixed_fields)
+        if "question" in self.templates:
+            fields["question"] = "?"
         if self.choices_from:
             fields["choices"] = ["a", "b"]
         return ParsedQuestion(self.id, fields, self._settings, {})
@@ -136,6 +136,8 @@ class TemplateQuestion:
         except RowError as error:
             # An empty `choices` makes the resulting error row count as a decision (a question with options).
             error_fields: Fields = {"choices": []} if self._has_choices else {}
+            if "kind" in self.fixed_fields:
+                error_fields = {"kind": self.fixed_fields["kind"]}
             return ParsedQuestion(self.id, error_fields, {}, metadata, error)
         return ParsedQuestion(self.id, fields, settings, metadata)
 
@@ -184,10 +186,13 @@ def _fixed_fields(question: Question, where: str) -> Fields:
     fields: Fields = {}
     if question.choices is not None:
         fields["choices"] = question.choices
-    if question.type is not None:
+    if question.encoder_kind:
+        fields["kind"] = question.encoder_kind
+    elif question.type is not None:
         fields["type"] = folded(question.type).replace("-", "_")
         if fields["type"] not in QUESTION_TYPES:
-            raise Refusal(f"{where}: 'type' is {question.type}; give {' or '.join(QUESTION_TYPES)}, or leave it out")
+            known_types = ", ".join((*QUESTION_TYPES, *ENCODER_KINDS))
+            raise Refusal(f"{where}: 'type' is {question.type}; give one of {known_types}, or leave it out")
     return fields
 
 

@@ -10,7 +10,9 @@ from typing import Any, Self
 
 import msgspec
 
-from batchrun.manifests.record import Fields
+from batchrun.core.kinds import ENCODER_KINDS
+from batchrun.core.requests import content_hash
+from batchrun.manifests.record import Fields, folded
 
 THE_TASK = "the task"  # Error messages use this name where the task's file name is not available.
 
@@ -27,14 +29,17 @@ class ExampleFile(msgspec.Struct, frozen=True):
 
 
 class Question(msgspec.Struct, frozen=True, kw_only=True):
-    """One thing that a task asks of every row. It has exactly one of `question`, `prompt` and `messages`."""
+    """One thing that a task asks of every row. It has one of `question`, `prompt` and `messages`.
+
+    One for an encoder may have none of them, and is then about the document alone.
+    """
 
     question: str | None = None  # A template for what is asked about the task's document.
     prompt: str | None = None  # A template for a whole prompt.
     messages: list[Any] | Fields | str | None = None  # Messages whose contents are templates, or an expression.
     choices: list[Any] | dict[str, Any] | None = None  # A list of options, or {option: description}.
     choices_from: str | None = None  # An expression for a row's own options.
-    type: str | None = None  # "multi_label" or "ordered".
+    type: str | None = None  # "multi_label", "ordered", "embedding" or "classifier".
     gold: str | None = None  # An expression for the right answer.
     tools: list[Any] | str | None = None  # The functions that the model may call, or an expression for them.
     examples: list[Fields] | ExampleFile | None = None  # Few-shot examples.
@@ -47,6 +52,17 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
     def has_choices(self) -> bool:
         """Whether the answer is chosen from a set of options. Such a question is called a decision."""
         return self.choices is not None or self.choices_from is not None
+
+    @property
+    def encoder_kind(self) -> str | None:
+        """The kind of encoder that its `type` asks for, if any."""
+        kind = folded(self.type)
+        return kind if kind in ENCODER_KINDS else None
+
+    @property
+    def is_about_document(self) -> bool:
+        """Whether the model is shown the task's document. With `prompt` or `messages`, it is not."""
+        return self.prompt is None and self.messages is None
 
     def replace(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
@@ -101,6 +117,20 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
 
     def with_settings(self, **settings: Any) -> Self:
         return self.replace(settings=self.settings | settings)
+
+    def strategy_key(self, question_id: str) -> str | None:
+        """Return a digest of what a question asks, or None if it has no fixed choices or says how it is to be asked."""
+        question = self.questions[question_id]
+        has_fixed_choices = question.choices is not None and (
+            question.type is None or folded(question.type) == "ordered"
+        )
+        says_how = question.examples is not None or question.head is not None or question.prior is not None
+        if not has_fixed_choices or says_how or question.question is None or question.tools is not None:
+            return None
+        system = question.settings.get("system", self.settings.get("system"))
+        option_order = list(question.choices or ())  # A digest ignores the order of a dict's keys.
+        wording = [self.document, self.document_path, system, question.question, option_order, question.choices]
+        return content_hash(wording)
 
     def asking_only(self, question_id: str, question: Question) -> Self:
         """Return a copy of the task that asks only this question."""

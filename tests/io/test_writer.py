@@ -31,9 +31,9 @@ def folder(tmp_path):
 
 
 def test_the_number_of_files_follows_size_and_not_flushes(folder, monkeypatch):
-    monkeypatch.setattr(writer, "PART_BYTES", 20_000)
+    monkeypatch.setattr(writer, "PART_BYTES", 200_000)
     request_ids = [str(number) for number in range(50)]
-    write_rows(folder, "a", [{"id": request_id, "text": "x" * 1000} for request_id in request_ids])
+    write_rows(folder, "a", [{"id": request_id, "text": "x" * 10_000} for request_id in request_ids])
     assert len(folder.parts()) == 3
     table = pyarrow.dataset.dataset(folder.path, format="arrow").to_table()
     assert table["id"].to_pylist() == request_ids

@@ -149,7 +149,7 @@ def test_a_default_hashes_alike_whether_or_not_it_is_spelt_out(read, name):
         ({"prompt": "p", "min_p": 1.1}, "bad_field", "min_p"),
         ({"prompt": "p", "regex": "a{2,1}"}, "bad_field", "regex"),
         ({"question": "q", "choices": ["a"]}, "bad_field", "choices"),
-        ({"question": "q", "choices": ["a"] * 27}, "bad_field", "choices"),
+        ({"question": "q", "choices": ["a"] * 27, "scoring": "letter"}, "bad_field", "choices"),
         ({"messages": [{"content": "x"}]}, "bad_field", "messages"),
         ({"prompt_token_ids": [-1]}, "bad_field", "prompt_token_ids"),
         ({"prompt_token_ids": [1], "system": "s"}, "bad_field", "system"),

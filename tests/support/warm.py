@@ -19,6 +19,7 @@ PRELOADED = {
     "models": [
         *JOB_MODULES,
         "batchrun.jobs.session",
+        "batchrun.runtime.own_engines",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",
     ],

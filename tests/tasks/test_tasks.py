@@ -47,6 +47,7 @@ YAML = """
 id: ref
 document: 'a {{ n }}'
 seed: 3
+scoring: letter
 questions:
   no: {question: q, choices: [yes, no, 007, 1.50, true]}
   w: {question: 5, stop: [1], raw: yes}
@@ -55,10 +56,11 @@ TOML = """
 id = "ref"
 document = "a {{ n }}"
 seed = 3
+scoring = "letter"
 questions.no = {question = "q", choices = ["yes", "no", "007", 1.50, true]}
 questions.w = {question = "5", stop = "1", raw = true}
 """
-JSON = """{"id": "ref", "document": "a {{ n }}", "seed": 3, "questions": [
+JSON = """{"id": "ref", "document": "a {{ n }}", "seed": 3, "scoring": "letter", "questions": [
   {"id": "no", "question": "q", "choices": ["yes", "no", "007", 1.50, true]},
   {"id": "w", "question": "5", "stop": "1", "raw": true}]}"""
 

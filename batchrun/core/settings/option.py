@@ -27,6 +27,7 @@ class Heading(StrEnum):
     PROMPTS = "Prompts"
     GENERATION = "Generation"
     DECISIONS = "Decisions"
+    EMBEDDINGS = "Embeddings"
     DOCUMENTS = "Long documents and PDFs"
     MODEL = "Model"
     RESUMING = "Sharding and resuming"
@@ -51,7 +52,7 @@ class Option:
 
     # Where it applies.
     group: str = ""  # Commands and API functions accept settings by group. `options_in` in `table.py` lists the groups.
-    # The kinds of request that it affects: "generation", "decision" or "typed". It is part of those requests' hashes.
+    # The kinds of request that it affects, such as "generation" or "decision". It is part of those requests' hashes.
     kinds: tuple[str, ...] = ()
     is_record_field: bool = False  # Whether a manifest record can set it, through a field of the same name.
 

@@ -21,6 +21,7 @@ from batchrun.core.shards import Shard
 from batchrun.core.values import Count, Index, Share
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_MAX_TOKENS = 4096
 _DEFAULT_KV_BUDGET = 2048
 _DEFAULT_KV_WINDOW = 128
@@ -291,6 +292,17 @@ class Settings:
     )
     thinking_budget: Index | None = _for_generations(
         None, "Let a reasoning model think, and close its thought after N tokens.", heading=Heading.GENERATION
+    )
+    prompt_name: str | None = option(
+        None,
+        "Put this one of an embedding model's own prompts before each text, such as query.",
+        heading=Heading.EMBEDDINGS,
+        metavar="NAME",
+        default_text="the model's",
+        kinds=("embedding",),
+    )
+    dimensions: Count | None = option(
+        None, "Keep only the first N dimensions of an embedding.", heading=Heading.EMBEDDINGS, kinds=("embedding",)
     )
 
 

@@ -1,15 +1,22 @@
 """Finds the files of a job's model and draft model, and checks the files for KV pruning and speculation traces."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from batchrun.checkpoints import gguf_file
-from batchrun.checkpoints.checkpoint import Checkpoint, download, find_checkpoint
+from batchrun.checkpoints.checkpoint import Checkpoint, as_language_model, download, locate_checkpoint
+from batchrun.checkpoints.digests import model_digest
+from batchrun.checkpoints.encoder import EncoderCheckpoint, as_encoder, find_embedding_model
+from batchrun.checkpoints.head_file import ProbeFile
 from batchrun.checkpoints.single_file import find_file
 from batchrun.core.errors import Refusal
+from batchrun.core.kinds import ENCODER_KINDS, model_mismatch
 from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import EngineOptions, FileOptions
 from batchrun.io.folder import OutputFolder
+from batchrun.manifests.catalogue import Catalogue
+from batchrun.runtime.load_config import LoadConfig
 
 _TRACE_START = b'{"drafts"'  # Every file that --speculation-trace writes begins with these bytes.
 _DRAFT_HEAD_FILES = ["config.json", "model.safetensors", "pytorch_model.bin", "medusa_lm_head.*"]
@@ -28,7 +35,38 @@ def find_model(name: str, revision: str | None, options: FileOptions, with_weigh
             raise Refusal(f"{OPTIONS[option].flag} is for a single-file model of torch.save, and {name} is not one")
     if is_gguf:
         return gguf_file.find_gguf(name, revision, options.tokenizer)
-    return find_checkpoint(name, revision, with_weights)
+    checkpoint = locate_checkpoint(name, revision)
+    return as_encoder(checkpoint, with_weights) or as_language_model(checkpoint, with_weights)
+
+
+def find_encoders_of(probes: Iterable[ProbeFile], model: Checkpoint) -> dict[str, EncoderCheckpoint]:
+    """Return the embedding models that the probes read, by their digests. The job's own `model` may be one of them."""
+    encoders = {}
+    for probe in probes:
+        if probe.encoder is None or probe.encoder.digest in encoders:
+            continue
+        if isinstance(model, EncoderCheckpoint):
+            encoder = model
+        else:
+            encoder = find_embedding_model(probe.encoder.name, probe.encoder.commit)
+        if model_digest(encoder) != probe.encoder.digest:
+            raise Refusal(
+                f"the head {probe.path} was fitted on the embeddings of {probe.encoder.name} as it was then, and "
+                f"{encoder.name} differs from that. Run `batchrun tune` again, or remove 'head' from the task"
+            )
+        encoders[probe.encoder.digest] = encoder
+    return encoders
+
+
+def refuse_other_kind_of_model(questions: Catalogue, load_config: LoadConfig) -> None:
+    """Refuse a job that asks a language model for an embedding, or an encoder for what it cannot give."""
+    for question_id, forms in questions.forms():
+        for form in forms:
+            brings_own_encoder = form.encoder_kind and form.kind not in ENCODER_KINDS  # A linear probe names it.
+            if form.encoder_kind != load_config.encoder_kind and not brings_own_encoder:
+                subject = "a request" if question_id is None else f"the question '{question_id}'"
+                problem = model_mismatch(form.encoder_kind, load_config.encoder_kind)
+                raise Refusal(f"{load_config.checkpoint.name} cannot answer {subject}: {problem}")
 
 
 def find_draft(options: EngineOptions) -> Checkpoint | None:

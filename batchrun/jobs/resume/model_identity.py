@@ -21,6 +21,7 @@ from batchrun.checkpoints.adapter_files import find_adapter
 from batchrun.checkpoints.checkpoint import DEPTH_FILE, Checkpoint
 from batchrun.checkpoints.digests import checkpoint_digests, file_digest, ignoring_vocabulary_files_added_later
 from batchrun.core.errors import JobError, Refusal
+from batchrun.core.requests import content_hash
 from batchrun.core.stamps import Stamp, stamp_of
 from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import Facts, differences
@@ -29,7 +30,7 @@ from batchrun.jobs import records
 from batchrun.jobs.job import Job
 from batchrun.jobs.plan import MODEL_IDENTITY_PIN, accepted_fingerprints, identity_changes
 from batchrun.jobs.resume.adapter_defaults import apply_adapter_defaults
-from batchrun.jobs.resume.model_files import check_engine_options, find_draft, find_model
+from batchrun.jobs.resume.model_files import check_engine_options, find_draft, find_encoders_of, find_model
 from batchrun.runtime.engines import spec_of
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompt_format import read_prompt_format
@@ -63,7 +64,8 @@ def load_config_for(job: Job, folder: OutputFolder | None, with_weights: bool = 
         finds_evidence=bool(job.defaults.get("evidence")),
         keeps_first_pass=bool(job.defaults.get("pass1_logits")),
         heads=probes,
-        probe_depths=tuple(sorted({probe.depth for probe in probes})),
+        probe_depths=tuple(sorted({probe.depth for probe in probes if probe.depth})),
+        encoders=find_encoders_of(probes, checkpoint) if with_weights else {},
     )
     spec_of(job.engine).refuse_job(load_config, job.precision, job.defaults, requires_installed=with_weights)
     return load_config
@@ -98,13 +100,13 @@ def initial_model_identity(load_config: LoadConfig, precision: str | None) -> Fa
     facts |= spec_of(load_config.options).identity_facts(load_config.options)
     for probe in load_config.heads:
         changes = differences(probe.model, facts_for_probes(facts))
-        if changes:
+        if changes and probe.depth:  # A probe that reads only an embedding does not depend on the language model.
             raise Refusal(
                 f"the head {probe.path} was fitted on a model that differs from this one in: {', '.join(changes)}. "
                 "Run `batchrun tune` again, or remove 'head' from the task"
             )
 
-    facts["precision"] = precision
+    facts["precision"] = precision or load_config.checkpoint.default_precision
     template_shows_date = "strftime_now" in str(load_config.checkpoint.chat_template())
     if template_shows_date:
         facts["date"] = date.today().isoformat()
@@ -117,6 +119,11 @@ def facts_for_probes(facts: Facts) -> Facts:
     The precision is among the facts left out, since rounding changes the hidden states too little to affect a probe.
     """
     return {name: value for name, value in facts.items() if name not in _IGNORED_BY_PROBES}
+
+
+def digest_for_probes(facts: Facts) -> str:
+    """Return a digest of `facts_for_probes`, in which a fact that is None counts as absent."""
+    return content_hash({name: value for name, value in facts_for_probes(facts).items() if value is not None})
 
 
 def _file_digests(load_config: LoadConfig) -> Facts:

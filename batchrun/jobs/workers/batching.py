@@ -175,7 +175,7 @@ def _start_of_last_document(work: WorkBatch) -> int:
 def _texts_of(template: Query) -> list[str]:
     if template.messages is not None:
         return [message["content"] for message in template.messages]
-    return [template.prompt or template.question or "", *(template.choices or [])]
+    return [template.prompt or template.question or "", *(template.choices or template.texts or [])]
 
 
 def _question_size(template: Query) -> int:

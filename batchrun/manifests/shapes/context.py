@@ -15,10 +15,11 @@ class JobContext(NamedTuple):
 
     defaults: Fields  # The request settings from command-line flags.
     model_name: str  # The job's model, as `short_model_name` returns it.
-    earlier_defaults: (
-        bool  # Use the default settings of releases up to 0.3. See `ParseOptions` in `manifests/parser.py`.
-    )
+    # Use the default settings of releases up to 0.3. See `ParseOptions` in `manifests/parser.py`.
+    earlier_defaults: bool
     earlier_rules: bool  # Use the laxer input checks of those releases.
+    # False for an output that was started before format 5. It has stored its lines for embeddings as error rows.
+    knows_encoders: bool = True
 
     def add_service_defaults(self, fields: Fields) -> None:
         """Apply the defaults of OpenAI, Anthropic and Google to settings that neither the body nor a flag gives."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.kinds import EMBEDDING
 from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.shapes import system_one
 from batchrun.manifests.shapes.context import JobContext
@@ -19,6 +20,7 @@ from batchrun.manifests.shapes.context import JobContext
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
+EMBEDDINGS = "/v1/embeddings"
 REASONING_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default at /v1/completions.
@@ -96,15 +98,19 @@ def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobCon
     fields["id"] = metadata.pop(written["custom_id"])
     body = metadata.pop(written.get("body", ""), None)
     url = metadata.get(written.get("url", ""))
-    if url not in (CHAT, COMPLETIONS, RESPONSES, system_one.URL):
-        problem = values.bad("url", url, f"{CHAT}, {COMPLETIONS} or {RESPONSES}").problem
+    if url not in (CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS, system_one.URL):
+        problem = values.bad("url", url, f"{CHAT}, {COMPLETIONS}, {RESPONSES} or {EMBEDDINGS}").problem
         raise RowError(ErrorCode.UNSUPPORTED, "url", problem)
+    if url == EMBEDDINGS and not job.knows_encoders:
+        raise RowError(ErrorCode.UNSUPPORTED, "url", "an earlier release began this output; give another --output")
     if type(body) is not dict:
         raise values.bad("body", body, "an object")
 
     body = {folded(name): value for name, value in values.without_nulls(body).items()}
     if url == system_one.URL:
         _claim_system_one(body, fields, metadata)
+    elif url == EMBEDDINGS:
+        _claim_embeddings(body, fields, metadata)
     else:
         _claim_generation(url, body, fields, metadata, job)
     return True
@@ -121,8 +127,29 @@ def _claim_system_one(body: Fields, fields: Fields, metadata: Fields) -> None:
     system_one.claim_body(fields, metadata)
 
 
+def _claim_embeddings(body: Fields, fields: Fields, metadata: Fields) -> None:
+    """Move a body for /v1/embeddings into the fields and the metadata."""
+    fields["kind"] = EMBEDDING
+    texts = body.pop("input", None)
+    if type(texts) is str:
+        fields["prompt"] = texts
+    elif type(texts) is list and set(map(type, texts)) == {str}:
+        fields["texts"] = texts
+    else:
+        raise values.bad("body.input", texts, "a text or a list of texts")
+    if body.get("encoding_format", "float") not in ("float", "base64"):
+        raise values.bad("body.encoding_format", body["encoding_format"], "float or base64")
+    for name, value in body.items():
+        if name == "dimensions":
+            fields[name] = value
+        elif name in _NO_EFFECT or name == "encoding_format":  # The export writes the vectors in that format.
+            metadata[name] = value
+        else:
+            raise values.unsupported(f"body.{name}", "this option")
+
+
 def _claim_generation(url: str, body: Fields, fields: Fields, metadata: Fields, job: JobContext) -> None:
-    """Move a body for one of OpenAI's three URLs into the fields and the metadata."""
+    """Move a body for one of OpenAI's three URLs that generate text into the fields and the metadata."""
     for name in sorted(_NO_EFFECT & body.keys()):
         metadata[name] = body.pop(name)
 

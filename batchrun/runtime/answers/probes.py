@@ -31,6 +31,8 @@ class LinearProbes:
         kernels = network.head_kernels
         self._linears: dict[str, Linear] = {}  # Keyed by the SHA-256 of the probe's file.
         for file in files:
+            if not file.depth:  # It reads only an embedding.
+                continue
             weight = torch.tensor(file.weight, device=kernels.device)
             bias = torch.tensor(file.bias, device=kernels.device)
             self._linears[file.sha256] = kernels.wide_linear(weight, bias)  # "Wide" means computed in fp32.

@@ -7,6 +7,7 @@ from batchrun.core.errors import Refusal, RowError
 from batchrun.core.requests import Query
 from batchrun.core.settings.table import EngineOptions
 from batchrun.runtime.load_config import LoadConfig
+from batchrun.runtime.prompt_format import PromptFormat
 
 
 class EngineSpec:
@@ -57,9 +58,30 @@ class BatchrunSpec(EngineSpec):
     """Describes batchrun's own engine."""
 
     title = "batchrun"
-    loader = "batchrun.runtime.loading:load_engine"
+    loader = "batchrun.runtime.own_engines:load_own_engine"
     runs_own_networks = True
     serves_sessions = True
+
+    def refuse_job(
+        self, load_config: LoadConfig, precision: str, defaults: Mapping[str, Any], requires_installed: bool
+    ) -> None:
+        super().refuse_job(load_config, precision, defaults, requires_installed)
+        if load_config.encoder_kind is None:
+            return
+        options = load_config.options
+        is_given = {
+            "--adapter": load_config.adapter,
+            "--chat-template": load_config.checkpoint.template_file,
+            "--prompt-format": load_config.prompt_format != PromptFormat(),
+            "--speculate": options.speculate,
+            "--kv-stats": options.kv_stats,
+            "--tap-layers": load_config.tap_layers,
+            "--evidence": load_config.finds_evidence,
+            f"--precision {precision}": precision.startswith("int8"),
+        }
+        for flag, value in is_given.items():
+            if value:
+                raise load_config.checkpoint.refusal(f"it is an encoder, which has no use for {flag}; leave that out")
 
     def identity_facts(self, options: EngineOptions) -> dict[str, str]:
         return {}

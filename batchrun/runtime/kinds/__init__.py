@@ -22,7 +22,9 @@ from batchrun.runtime.sampling.generation import Generation
 
 def implementation_of(query: Query) -> Kind:
     """Return the shared `Kind` instance that handles this query."""
-    return _instance_of(KINDS[query.kind].implementation)
+    class_path = KINDS[query.kind].implementation
+    assert class_path is not None
+    return _instance_of(class_path)
 
 
 @cache
@@ -33,6 +35,9 @@ def _instance_of(class_path: str) -> Kind:
 
 def render(renderer: Renderer, query: Query) -> list[Prompt]:
     """Return the tokenised prompts of a query, or raise RowError if the model cannot run them."""
+    refusal = query.refusal_by(encoder_kind=None)
+    if refusal:
+        raise refusal
     renderer.refuse_unsupported(query)
     kind = implementation_of(query)
     may_be_cut = query.settings.long != "error"  # With `--long head` or `chunks`, a long document is split.

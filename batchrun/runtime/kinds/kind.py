@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from batchrun.core.requests import Example, Query, option_values
+from batchrun.core.requests import Example, Query
+from batchrun.core.verdicts import softmax, verdict_of
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 
@@ -31,6 +32,9 @@ class Reading(NamedTuple):
     top_is_letter: bool | None = None
     # The last token's hidden states as fp32 bytes. They are set only when collecting data to fit a linear probe.
     states: bytes | None = None
+    # These two serve a chosen strategy: which of its views the prompt belongs to, and the last layer's hidden state.
+    view_index: int = 0
+    final_state: np.ndarray | None = None
 
     @property
     def probabilities(self) -> list[float]:
@@ -44,13 +48,6 @@ class Reading(NamedTuple):
 
 # A function that waits for work already launched on the device, and returns each prompt's reading.
 Readout = Callable[[], Iterable[Reading]]
-
-
-def softmax(logits: list[float]) -> list[float]:
-    """Return the probabilities for these logits. Logits that are not finite may give NaN, without a warning."""
-    with np.errstate(invalid="ignore"):
-        logprobs = np.array(logits) - np.logaddexp.reduce(logits)
-        return np.exp(logprobs).tolist()
 
 
 def right_options(example: Example) -> tuple[int, ...]:
@@ -98,16 +95,7 @@ class Decision(ReadingKind):
 
     def verdict(self, query: Query, probabilities: list[float]) -> Columns:
         """Return the columns that follow from the probabilities alone, such as the chosen option."""
-        choices = query.choices or []
-        best = int(np.argmax(probabilities))
-        is_ordered = query.question_type == "ordered"
-        is_true_or_false = query.question_type == "noul"  # "noul" is the manifest's name for a yes-or-no question.
-        return {
-            "choice": choices[best],
-            "choice_index": best,
-            "expected_value": float(np.dot(probabilities, option_values(choices))) if is_ordered else None,
-            "yes_probability": probabilities[0] if is_true_or_false else None,  # "yes" is always the first choice.
-        }
+        return verdict_of(query, probabilities)
 
     def columns(self, query: Query, results: list[Reading]) -> Columns:
         columns: Columns = {

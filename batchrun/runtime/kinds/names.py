@@ -15,7 +15,8 @@ import numpy as np
 
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Query
-from batchrun.runtime.kinds.kind import Columns, Reading, right_options, softmax
+from batchrun.core.verdicts import softmax
+from batchrun.runtime.kinds.kind import Columns, Reading, right_options
 from batchrun.runtime.kinds.letters import Letters
 from batchrun.runtime.prompts.control_tokens import Tokenize
 from batchrun.runtime.prompts.renderer import FewShotExample, Prompt, Renderer

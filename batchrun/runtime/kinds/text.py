@@ -10,7 +10,8 @@ from torch import Tensor
 
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Query
-from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout, right_options, softmax
+from batchrun.core.verdicts import softmax
+from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout, right_options
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import FewShotExample, Prompt, Renderer
 from batchrun.runtime.scheduling.tree import common_prefix_length

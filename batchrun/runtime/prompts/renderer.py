@@ -81,6 +81,9 @@ class Prompt:
     leads_to: Sequence[tuple[int, ...]] = ()
     # A linear probe that makes the decision in place of the model's LM head.
     head: Probe | None = None
+    # With a chosen strategy, which of its views this is, and whether the last token's hidden state is needed.
+    view_index: int = 0
+    keeps_state: bool = False
     # For a decision that reasons first, the `Generation` that wrote the reasoning which is now part of `token_ids`.
     thought: Any = None
     # Whether the prompt ends inside an open thought. None means that it does not, but the model may open one.

@@ -181,7 +181,9 @@ def _conflicts_of_job(load_config: LoadConfig, precision: str, defaults: Mapping
         yield _Conflict("a fitted head")
     if precision.startswith("int8"):
         yield _Conflict(f"--precision {precision}", "; try --engine-option quantization=fp8")
-    if type(load_config.checkpoint) is not Checkpoint:  # The subclasses are single-file formats, such as GGUF.
+    if load_config.encoder_kind:
+        yield _Conflict("an encoder", "; batchrun's own engine runs it")
+    if type(load_config.checkpoint) is not Checkpoint:  # The other subclasses are single-file formats, such as GGUF.
         yield _Conflict("a single-file model")
 
 

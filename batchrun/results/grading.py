@@ -5,11 +5,13 @@ holds the command-line settings that override those of the latest run. `skips_un
 whose gold value names none of the options, rather than raising an error.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
+from batchrun.core.columns import codes_of, column_of, grouped, has_value
 from batchrun.core.errors import Refusal
 from batchrun.io.folder import OutputFolder
 from batchrun.jobs import console, records
@@ -21,7 +23,9 @@ from batchrun.results.current import current_tables
 from batchrun.results.pairing import pairing_of
 from batchrun.results.results import Results
 from batchrun.results.review import gold_columns_of
+from batchrun.results.tuned import add_held_out
 
+_NUM_WITNESSES = 32
 _LIST_CHARACTERS = 200  # A list of names or values in a message is cut to this length.
 
 
@@ -86,10 +90,22 @@ def calibrate_output(
     """
     results = Results(folder, task=given.get("task"))
     configure_gold(gold, folder, given)
-    questions = grade(gold, tables_to_grade(results, given), skips_unmatched)
+    first_ids: dict[str | None, list[str]] = defaultdict(list)
+    questions = grade(gold, _collecting_first_ids(tables_to_grade(results, given), first_ids), skips_unmatched)
+    tuned_ids = [] if given.get("task") else add_held_out(results, questions)
+    for question_id in tuned_ids:
+        if not first_ids[question_id]:  # No stored answer could show that the fit still holds.
+            del questions[question_id]
+    if tuned_ids:
+        console.say("the gold rows that `tune` had count too, by predictions that were not fitted on them")
     _require_gold(questions, gold, folder)
     with results.index_on_disk():  # Fitting makes several arrays over all rows.
         fitted = calibration.calibrate(questions, precision, held_out, confidence)
+    for fit in fitted.fits:
+        # The gold rows of `tune` are not in the output, so stored rows of the same question stand witness for them.
+        fit.witnesses = [witness for witness in fit.witnesses if witness[1] not in tuned_ids]
+        for question_id in set(fit.question_ids).intersection(tuned_ids):
+            fit.witnesses += [(request_id, question_id, "", "") for request_id in first_ids[question_id]]
     num_unmatched = 0
     for question_id in fitted.by_question():
         num_unmatched += questions[question_id].unmatched
@@ -146,6 +162,17 @@ def _collecting_answers(tables: Iterable[pa.Table], answers: list[pa.Table]) -> 
     """Yield the tables, and append each one's answers to `answers`, so that the output is read only once."""
     for table in tables:
         answers.append(evaluation.answers_in(table))
+        yield table
+
+
+def _collecting_first_ids(tables: Iterable[pa.Table], ids: dict[str | None, list[str]]) -> Iterator[pa.Table]:
+    """Yield the tables, and add the ids of each question's first few answered rows to `ids`."""
+    for table in tables:
+        answered = table.select(["id", "question_id"]).filter(has_value(table["status"], "ok"))
+        question_ids = column_of(answered, "question_id")
+        for rows in grouped(codes_of(question_ids)):
+            of_question = ids[question_ids[rows[0]].as_py()]
+            of_question += answered["id"].take(rows[: _NUM_WITNESSES - len(of_question)]).to_pylist()
         yield table
 
 

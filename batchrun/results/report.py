@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from batchrun.core.errors import JobError, Refusal, RowError
+from batchrun.core.errors import JobError, RowError
 from batchrun.core.requests import Query
 from batchrun.core.shards import WHOLE
 from batchrun.io.folder import OutputFolder
@@ -20,10 +19,10 @@ from batchrun.jobs.resume.indexing import Indexer
 from batchrun.manifests.hashes import known_hashes
 from batchrun.quality.gold import GoldReader
 from batchrun.quality.tally import Tally
-from batchrun.quality.tuning import Tuning, digest_of_task, tuning_file
 from batchrun.results.grading import configure_gold, evaluate_output, grade, tables_to_grade
 from batchrun.results.overwrites import exporting
 from batchrun.results.results import Results, RowKey
+from batchrun.results.tuned import tuning_of
 
 _EXCERPT_CHARACTERS = 400
 
@@ -56,7 +55,7 @@ def write_report(
         "is_complete": results.is_complete,
         "models": results.model_names(),
         "identities": folder.identities(),
-        "tuning": _tuning(results),
+        "tuning": tuning_of(results),
     }
     # Doubts are the least confident rows. Disputes are those that most confidently disagree with the gold label.
     listed_rows = {"doubts": tally.doubts(questions), "disputes": tally.disputes(questions)}
@@ -78,28 +77,6 @@ def write_report(
     outputs_shown = [folder, other] if other else [folder]
     with exporting(target, outputs_shown) as file:
         file.write(html.encode(errors="replace"))
-
-
-def _tuning(results: Results) -> Tuning | None:
-    """Return the summary that `batchrun tune` saved beside the task file, or None if it is missing or out of date."""
-    from batchrun.tasks.syntax import read_file  # Imported late, because it loads yaml.
-
-    task = results.runs[-1].job.task if results.runs else None
-    if task is None:
-        return None
-    path = tuning_file(task)
-    if not path.exists():
-        return None
-    try:
-        tuning = msgspec.json.decode(path.read_bytes(), type=Tuning)
-        # A summary without a digest cannot be checked against the task, so it is accepted.
-        if tuning.task_digest in (None, digest_of_task(read_file(task))):
-            return tuning
-        cause = "it is of other questions than the task now has"
-    except (OSError, msgspec.DecodeError, Refusal) as error:
-        cause = str(error)
-    console.warn(f"the report will not show {path}: {cause}")
-    return None
 
 
 def _input_excerpts(folder: OutputFolder, hash_prefixes: dict[RowKey, str]) -> dict[RowKey, str]:

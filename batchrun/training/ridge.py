@@ -9,11 +9,32 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchrun.quality.tuning import macro_f1
+
 FOLDS = 5
+NEVER_HELD_OUT = -1  # The fold of a case that is always trained on, and never judged.
 _STRENGTHS = np.geomspace(0.01, 10, 7)  # The L2 penalty is one of these candidates times the hidden size.
 _LOGIT_SCALES = np.geomspace(1, 30, 40)  # These are the candidate factors for turning scores into logits.
 _ERROR_TOLERANCE = 1.02  # An earlier layer is cheaper to run, so it wins if its error is within 2% of the best.
+# With unequal classes, these fractions of each class's share of the cases are tried as a handicap on its score.
+_HANDICAPS = (0, 0.25, 0.5, 0.75, 1)
 _MIN_STD = 1e-6  # This avoids dividing by zero when a dimension is constant.
+
+
+class Cases(NamedTuple):
+    """What a probe is fitted on."""
+
+    states: np.ndarray  # [cases, layers, hidden]
+    gold: np.ndarray  # The index of each case's correct option.
+    num_options: int
+    folds: np.ndarray  # Each case's fold, from `folds_of`.
+    balances: bool = False  # Whether to aim for macro F1, in which a rare class counts as much as a common one.
+    # The widths of the states' parts, if they come from several models. Each part then has the same say.
+    block_sizes: tuple[int, ...] = ()
+
+    def without(self, is_left_out: np.ndarray) -> "Cases":
+        kept = ~is_left_out
+        return self._replace(states=self.states[kept], gold=self.gold[kept], folds=self.folds[kept])
 
 
 class LinearProbe(NamedTuple):
@@ -32,13 +53,15 @@ class LinearProbe(NamedTuple):
 class _RidgePath:
     """Solves one layer's ridge regression for any penalty strength, reusing a single singular value decomposition."""
 
-    def __init__(self, states: np.ndarray, targets: np.ndarray) -> None:
-        """`states` is [rows, hidden], and `targets` is [rows, options]."""
+    def __init__(self, states: np.ndarray, targets: np.ndarray, block_sizes: tuple[int, ...] = ()) -> None:
+        """`states` is [rows, hidden], and `targets` is [rows, options]. `Cases` describes `block_sizes`."""
         states = states.astype(float)
         self._targets = targets
         self._hidden_size = states.shape[1]
         self._mean = states.mean(axis=0)
         self._std = states.std(axis=0) + _MIN_STD
+        if block_sizes:
+            self._std *= np.sqrt(np.repeat(block_sizes, block_sizes) / np.mean(block_sizes))
         standardized = (states - self._mean) / self._std
         left_vectors, singular_values, right_vectors = np.linalg.svd(standardized, full_matrices=False)
         self._left_vectors = left_vectors  # [rows, rank]
@@ -74,39 +97,43 @@ class _RidgePath:
         return weight, bias
 
 
-def _folds_of(groups: np.ndarray) -> np.ndarray:
+def folds_of(groups: np.ndarray) -> np.ndarray:
     """Return each row's fold. Rows of one group, such as a document, stay together."""
     _, group_numbers = np.unique(groups, return_inverse=True)
     return group_numbers % FOLDS
 
 
 def _fold_masks(folds: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield a boolean mask over the rows for each non-empty fold."""
-    for fold in np.unique(folds):
+    """Yield a boolean mask over the rows for each non-empty fold that can be held out."""
+    for fold in np.unique(folds[folds != NEVER_HELD_OUT]):
         yield folds == fold
 
 
-def fit(states: np.ndarray, gold: np.ndarray, num_options: int, groups: np.ndarray) -> LinearProbe:
-    """Fit a probe on states of shape [rows, layers, hidden].
-
-    `gold` holds the index of each row's correct option. `groups` identifies each row's document, so that rows about the
-    same document fall in the same fold.
-    """
-    targets = np.eye(num_options)[gold]
-    folds = _folds_of(groups)
-    paths = [_RidgePath(states[:, layer], targets) for layer in range(states.shape[1])]
+def fit(cases: Cases) -> LinearProbe:
+    """Fit a probe on all the cases, at the layer and the penalty that do best on held-out folds."""
+    targets = np.eye(cases.num_options)[cases.gold]
+    is_judged = cases.folds != NEVER_HELD_OUT
+    paths = [_RidgePath(cases.states[:, layer], targets, cases.block_sizes) for layer in range(cases.states.shape[1])]
     scores_by_layer = []
     for path in paths:
-        scores_by_layer.append([path.held_out_scores(strength, folds) for strength in _STRENGTHS])
+        scores_by_layer.append([path.held_out_scores(strength, cases.folds)[is_judged] for strength in _STRENGTHS])
     scores = np.array(scores_by_layer)  # [layers, strengths, rows, options]
-    errors = ((scores - targets) ** 2).sum(axis=(2, 3))  # [layers, strengths]
+    errors = ((scores - targets[is_judged]) ** 2).sum(axis=(2, 3))  # [layers, strengths]
 
     is_good_layer = errors.min(axis=1) <= _ERROR_TOLERANCE * errors.min()
     layer = int(np.argmax(is_good_layer))  # argmax finds the first True, which is the earliest good layer.
     strength_index = int(errors[layer].argmin())
     strength = _STRENGTHS[strength_index]
     weight, bias = paths[layer].solution(strength)
-    scale = _best_logit_scale(scores[layer, strength_index], gold)
+
+    held_out_scores = scores[layer, strength_index]
+    gold = cases.gold[is_judged]
+    if cases.balances:
+        handicaps = [fraction * targets.mean(axis=0) for fraction in _HANDICAPS]
+        handicap = max(handicaps, key=lambda tried: macro_f1(gold, (held_out_scores - tried).argmax(axis=1)))
+        held_out_scores = held_out_scores - handicap
+        bias = bias - handicap
+    scale = _best_logit_scale(held_out_scores, gold)
     return LinearProbe(layer=layer, strength=float(strength), weight=scale * weight, bias=scale * bias)
 
 
@@ -118,10 +145,9 @@ def _best_logit_scale(held_out_scores: np.ndarray, gold: np.ndarray) -> float:
     return _LOGIT_SCALES[log_likelihoods.argmax()]
 
 
-def cross_validated(states: np.ndarray, gold: np.ndarray, num_options: int, groups: np.ndarray) -> np.ndarray:
-    """Predict each row's option with a probe whose weights, layer and strength were chosen without that row's fold."""
-    predictions = np.zeros(len(gold), int)
-    for in_fold in _fold_masks(_folds_of(groups)):
-        probe = fit(states[~in_fold], gold[~in_fold], num_options, groups[~in_fold])
-        predictions[in_fold] = probe.logits(states[in_fold]).argmax(axis=1)
-    return predictions
+def cross_validated(cases: Cases) -> np.ndarray:
+    """Return each case's logits from a probe whose weights and settings were all chosen without that case's fold."""
+    logits = np.zeros((len(cases.gold), cases.num_options))
+    for in_fold in _fold_masks(cases.folds):
+        logits[in_fold] = fit(cases.without(in_fold)).logits(cases.states[in_fold])
+    return logits

@@ -11,6 +11,10 @@ GOLD = np.arange(NUM_ROWS) % 3
 GROUPS = np.arange(NUM_ROWS)  # Cross-validation keeps a group's rows in one fold. Here each row is its own group.
 
 
+def cases_of(states, gold=GOLD, groups=GROUPS, **options):
+    return ridge.Cases(states, gold, num_options=gold.max() + 1, folds=ridge.folds_of(groups), **options)
+
+
 @pytest.fixture(scope="module")
 def states():
     """Return states of [rows, 3 layers, hidden]. Layer 0 is noise. Layers 1 and 2 are equal and encode the gold."""
@@ -23,7 +27,7 @@ def states():
 
 @pytest.fixture(scope="module")
 def probe(states):
-    return ridge.fit(states, GOLD, num_options=3, groups=GROUPS)
+    return ridge.fit(cases_of(states))
 
 
 def test_a_probe_uses_the_lowest_informative_layer(probe):
@@ -42,7 +46,7 @@ def test_a_probe_is_ridge_regression(probe, states):
 
 
 def test_cross_validation_recovers_the_gold_options(states):
-    assert (ridge.cross_validated(states, GOLD, num_options=3, groups=GROUPS) == GOLD).all()
+    assert (ridge.cross_validated(cases_of(states)).argmax(axis=1) == GOLD).all()
 
 
 def test_cross_validation_gives_no_credit_for_remembering_a_document():
@@ -51,7 +55,19 @@ def test_cross_validation_gives_no_credit_for_remembering_a_document():
     documents = np.arange(200) // 5
     states = rng.normal(size=(40, 1, 64))[documents]
     gold = rng.integers(4, size=40)[documents]
-    by_document = ridge.cross_validated(states, gold, num_options=4, groups=documents)
-    by_row = ridge.cross_validated(states, gold, num_options=4, groups=np.arange(200))
+    by_document = ridge.cross_validated(cases_of(states, gold, documents)).argmax(axis=1)
+    by_row = ridge.cross_validated(cases_of(states, gold, np.arange(200))).argmax(axis=1)
     assert (by_document == gold).mean() < 0.5
     assert (by_row == gold).mean() > 0.9
+
+
+def test_balancing_lets_a_rare_class_be_given():
+    rng = np.random.default_rng(0)
+    gold = (np.arange(300) % 11 == 0).astype(int)
+    states = rng.normal(size=(300, 1, 100)) + 0.25 * gold[:, None, None]
+
+    def recall_of_rare_class(balances):
+        predictions = ridge.cross_validated(cases_of(states, gold, np.arange(300), balances=balances)).argmax(axis=1)
+        return predictions[gold == 1].mean()
+
+    assert recall_of_rare_class(balances=True) > recall_of_rare_class(balances=False) + 0.2

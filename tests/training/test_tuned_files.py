@@ -18,7 +18,7 @@ from batchrun.core.errors import JobError
 from batchrun.jobs.command_line import job_from
 from batchrun.quality.gold import GoldReader
 from batchrun.quality.tuning import Tuning
-from batchrun.results.report import _tuning
+from batchrun.results.tuned import tuning_of
 from batchrun.training.tune.gold_rows import GoldRows, gold_questions
 from batchrun.training.tune.strategies import prepare_for_tuning, strategies_for
 from batchrun.training.tune.writing import TunedTask
@@ -71,7 +71,7 @@ def write_tuned(folder, marker):
 def stored_metrics(folder):
     """Return the metrics that a report would show for the tuned task in this folder."""
     run = SimpleNamespace(job=tuned_job(folder))
-    return _tuning(SimpleNamespace(runs=[run]))
+    return tuning_of(SimpleNamespace(runs=[run]))
 
 
 def tuned_job(folder):
@@ -162,6 +162,7 @@ def test_tune_refuses_a_tie_and_keeps_the_reading_that_it_was_given(tmp_path, ti
     question["examples"] = {"from": "gold.jsonl", "n": 3}
     (tmp_path / "task.yaml").write_text(yaml.safe_dump({"document": "{{ text }}", "questions": {"q": question}}))
     arguments = ["tune", "--manifest", rows, "--task", "task.yaml", "--model", tiny_model, "--to", "tuned.yaml"]
+    arguments += ["--encoder", "none"]
     assert "--gold-as index or number" in run_command(*arguments, status=2, cwd=tmp_path).stderr
     run_command(*arguments, "--gold-as", "number", cwd=tmp_path)
     run_command("--manifest", rows, "--task", "tuned.yaml", cwd=tmp_path)

@@ -55,7 +55,7 @@ def tuning(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("tuned")
     gold = write_jsonl(folder / "gold.jsonl", rows_of(range(70)))
     task = write_task(folder / "task.yaml", tiny_model)
-    report = printed("tune", "--manifest", gold, "--task", task, "--to", folder / "tuned.yaml")
+    report = printed("tune", "--manifest", gold, "--task", task, "--to", folder / "tuned.yaml", "--encoder", "none")
     (compared,) = report["questions"]
     scores = {score["name"]: score for score in compared["ways"]}
     return SimpleNamespace(folder=folder, chosen=compared["chosen"], scores=scores)

@@ -28,6 +28,7 @@ _MAX_EXAMPLES = 100
 # This is the count when the options differ from row to row. For any question, fewer examples are not worth showing.
 _EXAMPLES_WITH_PER_ROW_OPTIONS = 4
 _ROWS_PER_EXAMPLE = 4  # At most one row in four becomes an example, which leaves the rest for measuring accuracy.
+_SKEW = 3  # Classes are skewed if one has this many times the rows of another.
 
 
 def gold_questions(job: Job, gold: GoldReader) -> dict[str | None, Labelled]:
@@ -62,6 +63,7 @@ class GoldRows:
         self.queries: list[Query] = [row.row["query"] for row in self.graded]
         # This has one hash for each row. Rows about the same document have the same hash.
         self.groups = np.array([_group_of(query) for query in self.queries])
+        self.has_reviewed_rows = False  # Whether some rows were labelled in a review, as the least confident.
         self.has_fixed_options = question.choices is not None
         self.is_multi_label = decisions.is_multi_label(graded[0].row)
 
@@ -69,6 +71,14 @@ class GoldRows:
         self.examples = _choose_examples(question, graded) if can_show_examples else []
         example_digests = {example.row["query"].input_digest for example in self.examples}
         self.is_example = np.array([query.input_digest in example_digests for query in self.queries])  # [rows]
+
+        has_classes = self.has_fixed_options and not self.is_multi_label
+        class_counts = Counter(tuple(row.gold) for row in self.graded)
+        self.is_skewed = has_classes and max(class_counts.values()) >= _SKEW * min(class_counts.values())
+        # How much each row that is not an example counts when two strategies are compared. None means equally.
+        self.weights: np.ndarray | None = None
+        if self.is_skewed:
+            self.weights = np.array([1 / class_counts[tuple(row.gold)] for row in self.graded])[~self.is_example]
 
     def __len__(self) -> int:
         return len(self.graded)
@@ -96,8 +106,23 @@ def _choose_examples(question: Question, graded: list[Graded]) -> list[Graded]:
     count = min(count, _MAX_EXAMPLES, len(rows_by_digest) // _ROWS_PER_EXAMPLE)
     if count < _EXAMPLES_WITH_PER_ROW_OPTIONS:
         return []
-    chosen = balanced(map(example_of, graded), n=count)
+    candidates = _spare_rows(list(rows_by_digest.values())) if question.choices else graded
+    chosen = balanced(map(example_of, candidates), n=count)
     return [rows_by_digest[example.query.input_digest] for example in chosen]
+
+
+def _spare_rows(graded: list[Graded]) -> list[Graded]:
+    """Return the first half of each answer's rows, rounded down.
+
+    A linear probe is not fitted on its prompt's examples. It could never give an answer whose every row was one.
+    """
+    num_spare = {answer: count // 2 for answer, count in Counter(tuple(row.gold) for row in graded).items()}
+    spare = []
+    for row in graded:
+        if num_spare[tuple(row.gold)]:
+            num_spare[tuple(row.gold)] -= 1
+            spare.append(row)
+    return spare
 
 
 def _shuffled_order(graded: Graded) -> tuple[str, str]:

@@ -51,13 +51,14 @@ def prepare_for_tuning(job: Job) -> Job:
 
 def strategies_for(job: Job, rows: GoldRows, examples_file: Path) -> list[Strategy]:
     """Return the strategies to try, starting with the task's current one. Write new examples to `examples_file`."""
-    own = rows.question
-    plain = own.replace(examples=None, prior=None, head=None, settings=_without_strategy_settings(own.settings))
+    plain = _plain_question(rows)
+    # A question that leaves its scoring open would not be asked as it is measured here, so each strategy states it.
+    own = rows.question.replace(settings=plain.settings | rows.question.settings)
     examples = own.examples
     if rows.examples and write_examples(examples_file, job, rows.question_id, plain, rows.examples):
         examples = ExampleFile(str(examples_file))
 
-    max_options = max(len(query.choices or ()) for query in rows.queries)
+    max_options = _max_options(rows)
     strategies = []
     if rows.is_multi_label or max_options <= len(LETTERS):
         # Each label of a multi-label question is asked as a yes/no question, so it has two options to rotate.
@@ -82,13 +83,29 @@ def strategies_for(job: Job, rows: GoldRows, examples_file: Path) -> list[Strate
     return [first, *(strategy for strategy in strategies if strategy is not first)]
 
 
+def encoder_strategy(rows: GoldRows) -> Strategy:
+    """Return the strategy of a linear probe that reads only the text's embedding, and so needs no prompt."""
+    return Strategy("encoder", _plain_question(rows))
+
+
+def _plain_question(rows: GoldRows) -> Question:
+    """Return the question without any strategy of its own, scored by letter if there are enough letters."""
+    own = rows.question
+    plain = own.replace(examples=None, prior=None, head=None, settings=_without_strategy_settings(own.settings))
+    if rows.is_multi_label:  # It is always asked as yes or no, and would be refused if it stated a scoring.
+        return plain
+    return plain.with_settings(scoring="letter" if _max_options(rows) <= len(LETTERS) else "name")
+
+
+def _max_options(rows: GoldRows) -> int:
+    return max(len(query.choices or ()) for query in rows.queries)
+
+
 def _with_job_strategy_settings(question: Question, job_settings: Fields) -> Question:
     """Copy the job-wide strategy settings into a decision. The question's own settings take precedence."""
-    if not question.has_choices:
+    if not question.has_choices or question.encoder_kind:
         return question
     settings = dict(job_settings)
-    if len(question.choices or ()) > len(LETTERS):
-        settings = {"scoring": "name"} | settings  # There are too few letters, so default to scoring by name.
     is_multi_label = "multi" in (question.type or "").lower()
     if is_multi_label:
         settings.pop("scoring", None)  # A multi-label question that sets `scoring` itself would be rejected.

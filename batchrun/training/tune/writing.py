@@ -19,7 +19,7 @@ import msgspec
 import numpy as np
 import yaml
 
-from batchrun.checkpoints.head_file import ProbeFile
+from batchrun.checkpoints.head_file import ProbeEncoder, ProbeFile
 from batchrun.core.errors import JobError, Refusal
 from batchrun.core.remote import is_remote
 from batchrun.core.settings.table import options_in
@@ -34,7 +34,7 @@ from batchrun.tasks.file import content_for_folder
 from batchrun.tasks.syntax import read_file
 from batchrun.tasks.task import ExampleFile, Question, Task
 from batchrun.training.tune.strategies import task_of
-from batchrun.training.tune.trials import WITH_PRIOR, Trial, TrialProbe, Variant
+from batchrun.training.tune.variants import WITH_PRIOR, Entrant, FittedProbe, Variant
 
 _MAX_QUESTION_CHARACTERS = 60  # A question id is truncated to this length in a file name.
 _DIGEST_CHARACTERS = 8  # The length of the content hash that is added to a file name that is already taken.
@@ -53,7 +53,7 @@ class TunedTask:
         # A job can read another job's results, so include the manifests of those earlier jobs too.
         tables = [path for earlier_job in with_earlier_passes([job]) for path in manifest_files(earlier_job)]
         # Examples and probes derive from the user's data, so only users who can read that data may read them.
-        self._readers_of_rows = Readers.of([*tables, *gold_files])
+        self.readers_of_rows = Readers.of([*tables, *gold_files])
         self._readers_of_task = Readers.of([job.task] if job.task else [])
         if not os.access(target.parent, os.W_OK):
             raise Refusal(f"cannot write to the folder of {target}; name another")
@@ -73,7 +73,9 @@ class TunedTask:
                 questions[question_id] = self._tuned_question(question_id, winners[question_id], model)
             else:  # The question was not tuned, so restore the probe (`head`) that was removed before tuning.
                 questions[question_id] = question.replace(head=self._original_questions[question_id].head)
-        task = task.with_settings(**_model_settings(job)).replace(questions=questions)
+        encoder = _only_encoder(winners) if winners.keys() == questions.keys() else None
+        task = _run_by_encoder(task, encoder) if encoder else task.with_settings(**_model_settings(job))
+        task = task.replace(questions=questions)
         task_bytes = self._encode(task)
         # The process could die between writing the metrics and the task, so the metrics record their task's digest.
         tuning = msgspec.structs.replace(tuning, task_digest=self._digest_as_read(task_bytes))
@@ -99,7 +101,7 @@ class TunedTask:
         new_files = [path for path in (*self._attached_files, metrics_file) if not os.path.lexists(path)]
         try:
             for path, content in self._attached_files.items():
-                _write(path, content, self._readers_of_rows)
+                _write(path, content, self.readers_of_rows)
             with writing(self._target, self._readers_of_task) as file:
                 file.write(task_bytes)
                 file.flush()  # Detect a full disk now, before the earlier metrics are replaced.
@@ -154,15 +156,34 @@ class TunedTask:
         return os.path.lexists(path) and _content_of(path) != content
 
 
-def _probe_file(trial: Trial, probe: TrialProbe, model: Facts) -> bytes:
+def _only_encoder(winners: dict[str, Variant]) -> ProbeEncoder | None:
+    """Return the encoder if every winner reads nothing but its embeddings, and otherwise None."""
+    probes = [winner.probe for winner in winners.values()]
+    encoders = {probe.encoder if probe and not probe.depth else None for probe in probes}
+    return encoders.pop() if len(encoders) == 1 else None
+
+
+def _run_by_encoder(task: Task, encoder: ProbeEncoder) -> Task:
+    """Return the task with the encoder as its model, so that a run loads no language model."""
+    of_language_model = {option.name for option in options_in("model_files", "engine", "states", "precision")}
+    settings = {name: value for name, value in task.settings.items() if name not in of_language_model}
+    settings["model"] = encoder.name
+    if encoder.commit:
+        settings["revision"] = encoder.commit
+    return task.replace(settings=settings)
+
+
+def _probe_file(trial: Entrant, probe: FittedProbe, model: Facts) -> bytes:
     """Encode the probe as safetensors, recording which model, prompt and rows it was fitted on."""
     input_digests = [trial.rows.queries[index].input_digest for index in probe.row_indices]
     probe_file = ProbeFile(
-        weight=probe.fitted.weight,
-        bias=probe.fitted.bias,
+        weight=probe.weight,
+        bias=probe.bias,
         seen=np.array(input_digests, np.uint64),
         depth=probe.depth,
-        model=model,
+        model=model if probe.depth else {},
+        encoder=probe.encoder,
+        encoder_weight=probe.encoder_weight,
         prompt=trial.job.attachments.prompt_digest(trial.rows.question_id),
     )
     return probe_file.encode()

@@ -61,6 +61,22 @@ def test_a_stored_output_opens_and_resumes(name, tmp_path):
     assert format_record["format_version"] == FORMAT_VERSION
 
 
+def test_a_stored_strategy_gives_a_new_row_the_answer_that_it_gave_before(tmp_path):
+    job = copy_stored_job("chosen-strategy", tmp_path)
+    job.model = STORED / "format-5" / "model"
+    task = ("--task", tmp_path / "task.yaml")
+    expected_rows = json.loads((tmp_path / "rows.json").read_text())
+    assert job.run(*task)["computed"] == 0
+    assert_has_rows(job, expected_rows)
+
+    # Without its rows, the output has only the strategy to go by. A single row could not give the same one again.
+    for path in [*job.output.glob("*.arrow"), job.output / "_SUCCESS"]:
+        path.unlink()
+    job.write(job.manifest.read_text().splitlines()[:1])
+    assert job.run(*task)["computed"] == 1
+    assert job.rows()["0", "q"]["probabilities"] == pytest.approx(expected_rows[0]["probabilities"], abs=1e-4)
+
+
 @pytest.fixture
 def spelt_defaults_job(tmp_path):
     """Return a job from release 0.2.0 that sets some defaults explicitly ("spells" them), such as `temperature: 0`.

@@ -56,6 +56,7 @@ class Strategy(msgspec.Struct, frozen=True, omit_defaults=True):
     max_short_characters: int = 0
     sample_rows: int = 0
     correlation: float | None = None  # That between the scores of two wordings on the sample.
+    is_from_small_table: bool = False  # Whether the table had too few rows for examples.
 
     def scorer_for(self, document: str) -> Scorer:
         if self.short_scorer and len(document) <= self.max_short_characters:

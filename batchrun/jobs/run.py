@@ -115,11 +115,20 @@ class _Run:
         summary.left_out = self.index.num_left_out
         if self.job.sample:
             summary.whole_requests = self.index.num_requests
+        self._count_stored_labels(is_wanted & ~to_answer & self.index.entries["is_decision"])
+
+    def _count_stored_labels(self, is_counted: np.ndarray) -> None:
+        if not is_counted.any():
+            return
         stored = self.state.own.stored
-        is_stored_decision = is_wanted & ~to_answer & self.index.entries["is_decision"]
-        entries = stored.current[self.plan.places[is_stored_decision]]
-        for _, rows in stored.fetch(self.folder, entries, label_counts.COLUMNS):
-            summary.labels.add_table(rows)
+        # A mask over all entries takes far less memory than a copy of the counted ones.
+        is_counted_entry = np.zeros(len(stored.current), bool)
+        is_counted_entry[self.plan.places[is_counted]] = True
+        try:
+            for entry_indices, rows in stored.fetch(self.folder, stored.current, label_counts.COLUMNS):
+                self.summary.labels.add_table(rows.filter(is_counted_entry[entry_indices]))
+        except JobError:  # Another shard may merge parts at any time, and a count is no reason to stop.
+            console.say("another process changed the output meanwhile, so the label counts lack some earlier rows")
 
     def _write_missing_rows(self, to_answer: np.ndarray, to_update: np.ndarray) -> None:
         self.folder.check_writable()
@@ -295,6 +304,11 @@ class _Run:
                 ask=lambda queries: answer_trials(queries, pool, num_workers, meanwhile),
             )
             self.state.indexer.keep()
+        if strategies.are_outgrown(self.index):
+            console.say(
+                "this output chose how to ask on a much smaller table; for better and cheaper labels, give a new "
+                "--output"
+            )
         engine = spec_of(self.job.engine)
         if strategies.need_hidden_states and not engine.runs_own_networks:
             raise Refusal(

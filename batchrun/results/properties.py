@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchrun.core.columns import without_surrogates
+from batchrun.core.schemas.walking import resolve
 
 PropertyPath = tuple[str, ...]  # The keys that lead to a nested property, like ("address", "city").
 PropertyTypes = dict[PropertyPath, pa.DataType]
@@ -115,8 +116,7 @@ def _resolved(node: Any, root: Any) -> dict[str, Any]:
         if type(node) is not dict:
             return {}
         if str(node.get("$ref")).startswith("#/"):
-            _, *names = node["$ref"].split("/")
-            node = _member_at(root, tuple(names))
+            node = resolve(root, node["$ref"])
             continue
         alternatives = [alternative for alternative in node.get("anyOf", ()) if alternative != {"type": "null"}]
         if len(alternatives) != 1:

@@ -98,6 +98,15 @@ def test_shards_and_later_rows_follow_the_one_strategy(finished, tmp_path, tiny_
         assert rows[key]["probabilities"] == pytest.approx(row["probabilities"], abs=1e-4)
 
 
+def test_a_run_says_when_its_table_has_outgrown_the_strategy(tmp_path, tiny_model):
+    job = job_with_task(tmp_path, tiny_model, short_documents(5))
+    job.run(*job.task)
+    assert "much smaller table" not in job.log
+    job.write([{"id": number, "text": document} for number, document in enumerate(short_documents(400))])
+    job.run(*job.task, "--limit", 6)
+    assert "much smaller table" in job.log
+
+
 def test_questions_about_a_long_document_share_one_prefill(tmp_path, tiny_model):
     documents = [prose(seed, 500) for seed in range(3)]
     questions = {

@@ -75,6 +75,7 @@ class Chooser:
         self._max_short_characters = _max_short_characters(num_questions)
         lengths = np.array([len(document) for document in sample.documents])
         self._is_short = lengths <= self._max_short_characters
+        self._is_small_table = len(lengths) < _MIN_ROWS_FOR_EXAMPLES and bool(self._is_short.all())
         # The question can come first only if it is the same for every row.
         is_one_question = len({query.question for query in sample.queries}) == 1
         self._suits_lists = is_one_question and self._is_short.mean() >= _MIN_SHORT_SHARE
@@ -116,6 +117,7 @@ class Chooser:
             max_short_characters=self._max_short_characters,
             sample_rows=len(self._teacher.rows),
             correlation=self._correlation,
+            is_from_small_table=self._is_small_table,
         )
 
     def _teacher_of_first_round(self) -> _Teacher | None:
@@ -154,8 +156,7 @@ class Chooser:
         tokens = [self.sample.tokens_of(view, teacher.rows) for view in teacher.views]
         # Whichever view ran first paid for the document, so the dearer one stands for the cost of either alone.
         is_second_cheap = sum(tokens) <= _MAX_COST_OF_TWO_VIEWS * max(tokens)
-        is_small_table = len(self.sample.queries) < _MIN_ROWS_FOR_EXAMPLES and self._is_short.all()
-        if is_second_cheap or is_small_table:
+        if is_second_cheap or self._is_small_table:
             return self._scorer(teacher.views, teacher.scores, teacher.linear_map)
         # A weak model fails at letters long before it fails at names.
         candidates = [-1] if self._review_reason else range(len(teacher.views))

@@ -70,6 +70,12 @@ class Strategies:
     def need_hidden_states(self) -> bool:
         return any(strategy.short_scorer and strategy.short_scorer.probe for strategy in self._by_key.values())
 
+    def are_outgrown(self, index: ManifestIndex) -> bool:
+        """Return whether an earlier run chose a strategy on a handful of rows, and the table is now far larger."""
+        rows_per_question = index.num_requests / max(len(index.questions.numbers), 1)
+        earlier = (strategy for key, strategy in self._by_key.items() if key not in self._samples)
+        return rows_per_question > MAX_SAMPLE_ROWS and any(strategy.is_from_small_table for strategy in earlier)
+
     def choose(self, keys: set[str], whole_index: ManifestIndex, ask: Ask) -> None:
         """Choose and pin the strategies with these keys, on a sample of the whole manifest."""
         choosers = {}

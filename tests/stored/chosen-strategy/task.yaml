@@ -1,0 +1,5 @@
+document: "{{ text }}"
+questions:
+  q:
+    question: by
+    choices: [rent, river]

@@ -37,7 +37,8 @@ def renderer_for(job: Job) -> Renderer:
     date = pinned.get("date") if pinned else None
     load_config = replace(load_config_for(job, folder, with_weights=False), date=date)
     if load_config.encoder_kind:
-        raise load_config.checkpoint.refusal("it is an encoder, which reads a text as it stands, and has no prompts")
+        problem = "it is an encoder, which has no prompts to show or count; `batchrun check` needs no --model"
+        raise load_config.checkpoint.refusal(problem)
     model_config = read_config(load_config.checkpoint, spec_of(job.engine).runs_own_networks)
     return Renderer(load_config, model_config)
 

@@ -204,6 +204,12 @@ def correlation(first: ViewScores, second: ViewScores) -> float:
     return float(deviations[0] @ deviations[1] / (norms.prod() + _TINY))
 
 
+def top_agreement(first: ViewScores, second: ViewScores) -> float:
+    """Return the share of the rows on which two views pick the same option, once each is corrected for its bias."""
+    first_picks, second_picks = (corrected([view]).logits([view]).argmax(axis=1) for view in (first, second))
+    return float(np.mean(first_picks == second_picks))
+
+
 def softening(logits: np.ndarray, max_confidence: float) -> float:
     """Return the largest factor up to 1 at which the rows' mean confidence is at most `max_confidence`."""
     factors = np.geomspace(1, 1e-3, 200)

@@ -96,6 +96,23 @@ def test_more_options_than_letters_are_asked_by_name():
     assert accuracy > 0.9
 
 
+def test_many_options_whose_scores_correlate_need_review_if_the_best_one_is_unstable():
+    class FamilyModel(SimulatedModel):
+        """Knows a row's family of five options, and guesses among them."""
+
+        def answer(self, query):
+            answer = super().answer(query)
+            if " row" in query.document:
+                family = int(query.document.split()[0]) // 5
+                answer.logits = (answer.logits + 4.0 * (np.arange(40) // 5 == family)).tolist()
+            return answer
+
+    strategy, answers, accuracy = labelled(FamilyModel(40, knowledge=0), np.arange(200) % 40)
+    assert strategy.correlation > 0.5
+    assert "changes with the order of the options" in answers[0].review_reason
+    assert np.mean([max(answer.probabilities) for answer in answers]) < accuracy < 0.4
+
+
 def test_a_model_that_guesses_is_neither_trusted_nor_confident():
     _, answers, _ = labelled(SimulatedModel(4, knowledge=0), np.arange(128) % 4)
     assert all("little more than by chance" in answer.review_reason for answer in answers)

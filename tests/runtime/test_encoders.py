@@ -138,6 +138,12 @@ def test_embed_adds_a_column_of_vectors(embedder, warm_workers, monkeypatch):
     assert np.array(table["the body_embedding"].to_pylist()) == pytest.approx(np.array(expected), abs=1e-5)
 
 
+def test_a_job_of_an_encoder_can_be_submitted(tmp_path, embedder):
+    job = JobFolder(tmp_path, embedder)
+    job.write([{"type": "embedding", "document": "the"}])
+    assert "#SBATCH" in run_command("submit", *job.arguments("--shards", 1, "--dry-run")).stdout
+
+
 def test_a_job_for_another_kind_of_model_is_refused(tmp_path, embedder, tiny_model):
     job = JobFolder(tmp_path, tiny_model)
     job.write([{"type": "embedding", "document": "the"}])

@@ -86,7 +86,8 @@ def submit(submission: Submission, dry_run: bool) -> Submitted:
 def _check_job(state: JobState) -> None:
     """Refuse now a job that would fail in every array task, and warn of invalid requests."""
     state.folder.check_writable()
-    renderer_for(state.job)  # Called only to check that the model's config and tokenizer can be read.
+    if not state.model_identity.load_config.encoder_kind:
+        renderer_for(state.job)  # Called only to check that the model's config and tokenizer can be read.
     num_bad = int(state.own.index.entries["is_bad"].sum())
     if num_bad:
         console.warn(f"{num_bad:,} requests will be error rows; `batchrun check` lists them")

@@ -88,6 +88,7 @@ class Chooser:
             self._first_views = [View("names"), View("names", is_reversed=True)]
         self._teacher: _Teacher | None = None
         self._correlation: float | None = None
+        self._order_agreement = 1.0  # It is measured only if the first views differ in nothing but the options' order.
         self._example_view: View | None = None
 
     def first_trials(self) -> Iterator[Trial]:
@@ -131,6 +132,8 @@ class Chooser:
         scores = [self.sample.scores(view, rows) for view in views]
         if len(views) == 2:
             self._correlation = bias.correlation(*scores)
+            if views[0].wording == views[1].wording:
+                self._order_agreement = bias.top_agreement(*scores)
         is_dominated = self._review_reason is None and _is_dominated(scores)
         linear_map = bias.corrected(scores, _TRUST_UNDER_DOMINANCE if is_dominated else 1.0)
         return _Teacher(rows, views, scores, linear_map, is_dominated)
@@ -143,12 +146,24 @@ class Chooser:
             return f"the model's answers follow the order of the options; {_REMEDY}"
         if self._correlation < _MIN_CORRELATION:
             return f"two wordings of the question agree little more than by chance; {_REMEDY}"
+        if self._certainty < _MIN_CORRELATION:
+            share = 1 - self._order_agreement
+            return f"the model's answer changes with the order of the options in {share:.0%} of the rows; {_REMEDY}"
         return None
+
+    @property
+    def _certainty(self) -> float:
+        """How far the views' agreement supports the answers, from 0 to 1.
+
+        Two orders of one wording share many of their errors, and among dozens of options their scores can correlate
+        while the best option is wrong. The square of their agreement was below the accuracy for each model measured.
+        """
+        return min(self._correlation or 0, self._order_agreement**2)
 
     def _softening(self, logits: np.ndarray) -> float:
         """Return a factor for the logits that keeps the mean confidence within what the views' agreement supports."""
         chance = 1 / self.sample.num_options
-        certainty = max(self._correlation or 0, _MIN_CERTAINTY)
+        certainty = max(self._certainty, _MIN_CERTAINTY)
         return bias.softening(logits, max_confidence=chance + (1 - chance) * certainty)
 
     def _general_scorer(self, teacher: _Teacher) -> Scorer:

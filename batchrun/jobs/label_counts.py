@@ -27,6 +27,7 @@ class LabelCounts:
         self._labels: _Counts = defaultdict(Counter)
         self._strategies: _Counts = defaultdict(Counter)
         self._review_reasons: _Counts = defaultdict(Counter)
+        self.choices: dict[str, list[str]] = {}  # Each question's fixed choices. The log shows those that no row has.
 
     def add_results(self, results: ResultBatch) -> None:
         """Add rows that were computed."""
@@ -66,7 +67,9 @@ class LabelCounts:
         for number, (question_id, counts) in enumerate(questions.items()):
             title = f"question '{question_id}'" if question_id else "labels"
             if number < _QUESTIONS_SHOWN:
-                yield f"{title}: {_listed(counts['labels'])}"
+                labels = counts["labels"]
+                unused = [choice for choice in self.choices.get(question_id, ()) if labels and choice not in labels]
+                yield f"{title}: {_listed(labels and labels | dict.fromkeys(unused, 0))}"
                 for strategy, num_rows in counts["strategies"].items():
                     yield f"  {num_rows:,} rows were asked by {strategy}"
             for reason, num_rows in counts["review_reasons"].items():

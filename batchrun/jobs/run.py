@@ -106,6 +106,8 @@ class _Run:
                 self.folder.restore()
                 self.model_identity.pin_if_lost()
         self.summary.fingerprint = self.identity.fingerprint if self.identity else None
+        for question_id, question in self.job.task_content.questions.items() if self.job.task_content else ():
+            self.summary.labels.choices[question_id] = list(map(str, question.choices or ()))
 
     def _count_plan(self, is_wanted: np.ndarray, to_answer: np.ndarray) -> None:
         summary = self.summary

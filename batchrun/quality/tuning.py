@@ -21,6 +21,7 @@ from batchrun.quality.metrics import interval
 # The number of standard errors by which a strategy must trail the leader to be dropped.
 _LEAD_TO_DROP = 2.0
 _LEAD_TO_DROP_EXPENSIVE = 1.0
+_KEYS_THAT_ASK_NOTHING = ("gold", "where", "id")
 
 
 class Score(msgspec.Struct):
@@ -72,9 +73,17 @@ class Tuning(msgspec.Struct, omit_defaults=True):
 
 
 def digest_of_task(content: Any) -> str:
-    """Hash only the questions of a task file, so that editing another setting, like `where`, keeps the digest."""
-    questions = content.get("questions", content) if isinstance(content, dict) else content
+    """Hash only what a task file's questions ask, so that editing a key like `where` or `gold` keeps the digest."""
+    questions = content.get("questions", {"": content}) if isinstance(content, dict) else content
+    if isinstance(questions, dict):
+        questions = {question_id: _asked_part(question) for question_id, question in questions.items()}
     return content_hash(json.dumps(questions, default=str))
+
+
+def _asked_part(question: Any) -> Any:
+    if not isinstance(question, dict):
+        return question
+    return {key: value for key, value in question.items() if key not in _KEYS_THAT_ASK_NOTHING}
 
 
 def tuning_file(task: Path) -> Path:

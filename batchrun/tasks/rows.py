@@ -65,14 +65,16 @@ class TemplateRows:
         """Record the folded names of the columns that the task needs, and of those that the model sees."""
         # Each key is a tuple of alternative names (here always one), and its value is the hint if none is present.
         self.required: Required = {}
+        self.sought: set[str] = set()  # The table's header is recognised by these names.
         shown = set()
         parts: list[Template | Expression] = [*templates, *expressions]
         for part in parts:
             for name in map(folded, part.columns):
-                self.required[(name,)] = f"fix the task's '{part.key}'"
+                self.sought.add(name)
+                if part.key != "gold":  # A task that was tuned on gold rows goes on to label a table without any.
+                    self.required[(name,)] = f"fix the task's '{part.key}'"
                 if part.key not in _KEYS_NOT_SHOWN:
                     shown.add(name)
-        self.sought = {name for (name,) in self.required}  # The table's header is recognised by these names.
         self.shown_columns = sorted(shown)
         self.template_columns = {folded(name) for template in templates for name in template.columns}
 

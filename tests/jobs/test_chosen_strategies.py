@@ -98,6 +98,15 @@ def test_shards_and_later_rows_follow_the_one_strategy(finished, tmp_path, tiny_
         assert rows[key]["probabilities"] == pytest.approx(row["probabilities"], abs=1e-4)
 
 
+def test_a_table_may_lack_the_gold_column_and_the_summary_shows_an_unused_choice(tmp_path, tiny_model):
+    job = job_with_task(tmp_path, tiny_model, ["the rent"], {"q": QUESTION | {"gold": "truth"}})
+    job.manifest = job.manifest.with_suffix(".csv")
+    job.manifest.write_text("id,text\n1,the rent\n2,the rent\n")
+    assert job.run(*job.task)["errors"] == 0
+    unused = set(QUESTION["choices"]) - {job.rows()["1", "q"]["choice"]}
+    assert all(f"{choice} 0" in job.log for choice in unused)
+
+
 def test_a_run_says_when_its_table_has_outgrown_the_strategy(tmp_path, tiny_model):
     job = job_with_task(tmp_path, tiny_model, short_documents(5))
     job.run(*job.task)

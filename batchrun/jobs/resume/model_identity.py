@@ -260,7 +260,8 @@ class ModelIdentity:
             raise self._refusal("rows of other shards", changes)
 
     def _refusal(self, rows: str, changes: list[str]) -> Refusal:
+        other_model = f"Another model than {self._job.model} wrote them. " if "weights" in changes else ""
         return Refusal(
-            f"{self._folder.path} holds {rows} that differ from this run in: {', '.join(changes)}. "
+            f"{self._folder.path} holds {rows} that differ from this run in: {', '.join(changes)}. {other_model}"
             "Give another --output, or --on-mismatch keep or recompute"
         )

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from batchrun.core.errors import Refusal, one_line
+from batchrun.core.gaussian import gaussian_kernel
 
 _METADATA_KEY = "batchrun_head"
 
@@ -34,6 +35,7 @@ class _Description(msgspec.Struct, omit_defaults=True):
     model: dict[str, str | None]
     prompt: str
     encoder: ProbeEncoder | None = None
+    gamma: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +50,23 @@ class ProbeFile:
     prompt: str  # A hash of the question's wording in the task.
     encoder: ProbeEncoder | None = None
     encoder_weight: np.ndarray | None = None  # [options, the embedding's dimensions]
+    # A saved student applies `encoder_weight` [options, centres] to the embedding's Gaussian kernel with these centres.
+    centres: np.ndarray | None = None
+    gamma: float | None = None
     # These two are known only for a probe that was read from a file.
     path: str = ""
     sha256: str = ""
 
+    @property
+    def strategy(self) -> str | None:
+        """What its rows have in the `strategy` column, which the summary shows too."""
+        return None if self.centres is None else "a saved student, for which no promise of agreement holds"
+
     def logits_of_embedding(self, embedding: np.ndarray) -> np.ndarray:
         """Return the embedding's part of the logits. If a hidden state has a part too, the bias goes with that one."""
         assert self.encoder_weight is not None
+        if self.centres is not None and self.gamma is not None:
+            (embedding,) = gaussian_kernel(embedding[None], self.centres, self.gamma)
         logits = self.encoder_weight @ embedding
         return logits if self.depth else logits + self.bias
 
@@ -67,7 +79,9 @@ class ProbeFile:
         }
         if self.encoder_weight is not None:
             tensors["encoder_weight"] = np.ascontiguousarray(self.encoder_weight, np.float32)
-        description = _Description(depth=self.depth, model=self.model, prompt=self.prompt, encoder=self.encoder)
+        if self.centres is not None:
+            tensors["centres"] = np.ascontiguousarray(self.centres, np.float32)
+        description = _Description(self.depth, self.model, self.prompt, self.encoder, self.gamma)
         description_json = msgspec.json.encode(description, order="deterministic").decode()
         return save(tensors, {_METADATA_KEY: description_json})
 
@@ -88,6 +102,8 @@ def read_head(path: str) -> ProbeFile:
                 prompt=description.prompt,
                 encoder=description.encoder,
                 encoder_weight=file.get_tensor("encoder_weight") if description.encoder else None,
+                centres=file.get_tensor("centres") if description.gamma else None,
+                gamma=description.gamma,
                 path=path,
                 sha256=digest,
             )

@@ -119,6 +119,7 @@ class DecoderConfig(ModelConfig):
     mlp_bias: bool = False
     head_norms: bool = False  # Whether each head's query and key are normed.
     output_gate: bool = False  # Whether attention's output is multiplied by a sigmoid gate.
+    is_encoder: bool = False  # Whether these are the sizes of a BERT-like encoder, which shares the kernels.
     tied_head: bool = False  # Whether the LM head shares its weights with the embedding.
 
     def mixer_of(self, layer: int) -> str:

@@ -21,11 +21,12 @@ def load_own_engine(
     if isinstance(checkpoint, EncoderCheckpoint):
         if len(devices) > 1:
             raise Refusal("an encoder runs on one GPU; leave out --gpus-per-worker")
-        return load_encoder(checkpoint, devices[0], load_config.precision, load_config.options, load_config.heads)
+        options = load_config.options
+        return load_encoder(checkpoint, devices[0], load_config.precision, options, load_config.heads, notify)
 
     # These are loaded first, since the KV cache takes the memory that is left.
     encoders: dict[str, SessionEngine] = {
-        digest: load_encoder(encoder, devices[-1], probes=load_config.heads)
+        digest: load_encoder(encoder, devices[-1], probes=load_config.heads, notify=notify)
         for digest, encoder in load_config.encoders.items()
     }
     engine = load_engine(load_config, devices, notify, memory_sharers)

@@ -11,7 +11,13 @@ from tests.support.models import SHAPE, WORDS, save_model
 MAX_TOKENS = 32
 _SPECIAL_TOKENS = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 _VOCABULARY = [*_SPECIAL_TOKENS.values(), *WORDS, "[", "]", "SEP", "query", ":", "homes", "time"]
-_BERT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+_BERT = {
+    "pad_token_id": 0,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 
 
 def _save_word_tokenizer(folder):
@@ -24,10 +30,14 @@ def _save_word_tokenizer(folder):
     wrapped.save_pretrained(folder)
 
 
-def _save_bert(model_class, folder, seed=0, **options):
+def _save_bert(model_class, folder, seed=0, family="bert", **options):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model("bert", vocab_size=len(_VOCABULARY), initializer_range=0.3, **_BERT, **options)
-    model_class.from_config(config).save_pretrained(folder)
+    config = AutoConfig.for_model(family, vocab_size=len(_VOCABULARY), initializer_range=0.3, **_BERT | options)
+    model = model_class.from_config(config)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:  # Biases start at 0 and norms at 1, which would hide a mistake in them.
+            parameter.data = 0.2 * torch.randn_like(parameter) + name.endswith("weight")
+    model.save_pretrained(folder)
     _save_word_tokenizer(folder)
     return folder
 
@@ -48,9 +58,10 @@ def _add_modules(folder, pooling, width, prompts):
     return folder
 
 
-def save_embedder(folder, seed=0):
-    """Save a BERT that averages its tokens, and has a prompt named "query"."""
-    return _add_modules(_save_bert(AutoModel, folder, seed), "mean", _BERT["hidden_size"], {"query": "query: "})
+def save_embedder(folder, seed=0, pooling="mean", **options):
+    """Save a BERT that averages its tokens, and has a prompt named "query". `family` may name another model type."""
+    _save_bert(AutoModel, folder, seed, **options)
+    return _add_modules(folder, pooling, _BERT["hidden_size"], {"query": "query: "})
 
 
 def save_embedding_decoder(folder):

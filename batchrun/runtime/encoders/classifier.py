@@ -34,7 +34,7 @@ class Classifier(Encoder):
         )
         if loading["missing_keys"]:  # transformers would fill them with random numbers.
             raise checkpoint.refusal(f"its weights lack {min(loading['missing_keys'])}")
-        self._model = model.to(device).eval()
+        self.model = model.to(device).eval()
         self._device = device
         config = model.config
         self.num_layers = config.get_text_config().num_hidden_layers
@@ -126,7 +126,7 @@ class Classifier(Encoder):
     def run(self, pieces: list[Piece]) -> np.ndarray:
         inputs = [piece.content for piece in pieces]
         batch = self._tokenizer.pad(inputs, padding=len(inputs) > 1, padding_side="right", return_tensors="pt")
-        return self._model(**batch.to(self._device)).logits.float().cpu().numpy()
+        return self.model(**batch.to(self._device)).logits.float().cpu().numpy()
 
     def columns(self, query: Query, pieces: list[Piece], outputs: np.ndarray) -> Columns:
         (model_logits,) = outputs.tolist()

@@ -4,7 +4,9 @@ sentence-transformers would silently cut a text that is too long, and obey a spe
 here, before it is given the text.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -39,35 +41,37 @@ class Embedder(Encoder):
     ) -> None:
         from sentence_transformers import SentenceTransformer  # The import takes seconds.
 
-        self._model = SentenceTransformer(
+        self.model = SentenceTransformer(
             str(checkpoint.folder),
             device=str(device),
             local_files_only=True,
             trust_remote_code=False,
             model_kwargs={"dtype": dtype},
         )
-        self._model.max_seq_length = min(self._model.max_seq_length, max_length or self._model.max_seq_length)
-        self._tokenizer = self._model.tokenizer
-        self._uses_chat_template = "message" in self._model.modalities
+        self._max_length = min(self.model.max_seq_length, max_length or self.model.max_seq_length)
+        self.model.max_seq_length = self._max_length
+        self._tokenizer = self.model.tokenizer
+        self._uses_chat_template = "message" in self.model.modalities
         self._probes = {probe.sha256: probe for probe in probes}
         self._overheads: dict[str, int] = {}  # By prompt.
-        self.num_layers = self._model[0].auto_model.config.get_text_config().num_hidden_layers
-        self._width = self._model.get_embedding_dimension() or 0
+        self.num_layers = self.model[0].auto_model.config.get_text_config().num_hidden_layers
+        self._width = self.model.get_embedding_dimension() or 0
 
     def pieces(self, query: Query) -> list[Piece]:
-        if query.images:
-            raise RowError(ErrorCode.UNSUPPORTED, "document", "an encoder takes no images; give text")
-        if (query.settings.dimensions or 0) > self._width:
-            raise RowError(ErrorCode.BAD_FIELD, "dimensions", f"the model's vectors have {self._width}; give fewer")
-        prompt = self._prompt_of(query)
+        prompt = self.checked_prompt(query)
         pieces = []
         for text_index, text in enumerate(query.texts or [query.main_text]):
             pieces += [piece._replace(text_index=text_index) for piece in self._pieces_of(text, prompt, query)]
         return pieces
 
-    def _prompt_of(self, query: Query) -> str:
-        prompts = self._model.prompts
-        name = query.settings.prompt_name or self._model.default_prompt_name
+    def checked_prompt(self, query: Query) -> str:
+        """Return the model's own words that go before the query's texts. Raise RowError if it cannot be answered."""
+        if query.images:
+            raise RowError(ErrorCode.UNSUPPORTED, "document", "an encoder takes no images; give text")
+        if (query.settings.dimensions or 0) > self._width:
+            raise RowError(ErrorCode.BAD_FIELD, "dimensions", f"the model's vectors have {self._width}; give fewer")
+        prompts = self.model.prompts
+        name = query.settings.prompt_name or self.model.default_prompt_name
         if name is None:
             return ""
         # sentence-transformers gives every model empty prompts of these names, so asking for one may have no effect.
@@ -77,10 +81,14 @@ class Embedder(Encoder):
             raise RowError(ErrorCode.BAD_FIELD, "prompt_name", f"the model has no prompt '{name}'; {remedy}")
         return prompts[name] or ""
 
+    def max_tokens(self, query: Query) -> int:
+        """Return the most tokens that one sequence of the query may have."""
+        return min(self._max_length, query.settings.chunk_tokens or self._max_length)
+
     def _overhead_of(self, prompt: str) -> int:
         """Return the number of tokens that the prompt and the special tokens add to a text."""
         if prompt not in self._overheads:
-            self._overheads[prompt] = self._model.preprocess([""], prompt=prompt or None)["input_ids"].shape[-1]
+            self._overheads[prompt] = self.model.preprocess([""], prompt=prompt or None)["input_ids"].shape[-1]
         return self._overheads[prompt]
 
     def _pieces_of(self, text: str, prompt: str, query: Query) -> list[Piece]:
@@ -89,7 +97,7 @@ class Embedder(Encoder):
         if group.has_special_tokens and (self._uses_chat_template or holds_special_token(prompt, self._tokenizer)):
             raise special_token_error(query)
         overhead = self._overhead_of(prompt)
-        limit = min(self._model.max_seq_length, query.settings.chunk_tokens or self._model.max_seq_length)
+        limit = self.max_tokens(query)
         room = max(limit - overhead, 1)
         spans = self._tokenizer(
             text, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False
@@ -115,23 +123,17 @@ class Embedder(Encoder):
         assert isinstance(group, _Group)
         self._tokenizer.split_special_tokens = group.has_special_tokens
         texts = [piece.content for piece in pieces]
-        vectors = self._model.encode(
+        vectors = self.model.encode(
             texts, prompt=group.prompt, batch_size=len(texts), convert_to_tensor=True, show_progress_bar=False
         )
         return vectors.float().cpu().numpy()
 
     def columns(self, query: Query, pieces: list[Piece], outputs: np.ndarray) -> Columns:
-        text_indices = np.array([piece.text_index for piece in pieces])
-        token_counts = np.array([piece.num_tokens for piece in pieces])
-        vectors = []
-        for text_index in np.unique(text_indices):
-            is_of_text = text_indices == text_index
-            vector = _merged(outputs[is_of_text], token_counts[is_of_text])
-            vectors.append(_shortened(vector, query.settings.dimensions))
-
+        vectors = [_shortened(vector, query.settings.dimensions) for vector in _vector_of_each_text(pieces, outputs)]
         if query.head:
-            logits = self._probes[query.head.sha256 or ""].logits_of_embedding(vectors[0])
-            return implementation_of(query).columns(query, [Reading(logits.tolist())])
+            probe = self._probes[query.head.sha256 or ""]
+            reading = Reading(probe.logits_of_embedding(vectors[0]).tolist())
+            return implementation_of(query).columns(query, [reading]) | {"strategy": probe.strategy}
         columns: Columns = {}
         if query.texts:
             columns["embeddings"] = [vector.tolist() for vector in vectors]
@@ -144,7 +146,15 @@ class Embedder(Encoder):
         return columns
 
 
-def _merged(vectors: np.ndarray, token_counts: np.ndarray) -> np.ndarray:
+def _vector_of_each_text(pieces: list[Piece], outputs: np.ndarray) -> Iterator[np.ndarray]:
+    start = 0
+    for _, of_text in groupby(pieces, attrgetter("text_index")):
+        token_counts = [piece.num_tokens for piece in of_text]
+        yield _merged(outputs[start : start + len(token_counts)], token_counts)
+        start += len(token_counts)
+
+
+def _merged(vectors: np.ndarray, token_counts: list[int]) -> np.ndarray:
     """Return the mean of the chunks' vectors, weighted by their tokens, at the norm that a single vector has."""
     if len(vectors) == 1:
         return vectors[0]

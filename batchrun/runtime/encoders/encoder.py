@@ -25,6 +25,8 @@ class Encoder(ABC):
     """A loaded encoder."""
 
     num_layers: int
+    pads = True  # Whether the sequences of a batch are padded to one length.
+    kernels_name: str | None = None  # It is set if the network runs through batchrun's kernels.
 
     @abstractmethod
     def pieces(self, query: Query) -> list[Piece]:

@@ -1,4 +1,4 @@
-"""The engine of an encoder. It batches sequences of similar length, so that little of a step is padding."""
+"""The engine of an encoder. It packs sequences into steps, or batches those of like length if they need padding."""
 
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -53,8 +53,9 @@ class EncoderEngine:
         self._finished: list[tuple[int, Outcome]] = []
 
     @property
-    def numerics(self) -> dict[str, str]:
+    def numerics(self) -> dict[str, str | None]:
         return {
+            "encoder_kernels": self._encoder.kernels_name,
             "device": device_name(self._device),
             "batchrun": __version__,
             "torch": str(torch.__version__),
@@ -97,12 +98,21 @@ class EncoderEngine:
     @torch.inference_mode()
     def step(self) -> list[tuple[int, Outcome]]:
         if self._waiting:
-            self._run(self._next_batch())
+            self._run(self._next_padded_batch() if self._encoder.pads else self._next_packed_batch())
         finished = self._finished
         self._finished = []
         return finished
 
-    def _next_batch(self) -> list[int]:
+    def _next_packed_batch(self) -> list[int]:
+        """Return the indices of the oldest waiting pieces that fit the step."""
+        num_tokens = 0
+        for index, waiting in enumerate(self._waiting):
+            num_tokens += waiting.piece.num_tokens
+            if index and num_tokens > self._step_tokens:
+                return list(range(index))
+        return list(range(len(self._waiting)))
+
+    def _next_padded_batch(self) -> list[int]:
         """Return the indices of the oldest waiting piece, and of those closest to it in length that fit the step."""
         oldest = self._waiting[0].piece
         candidates = [index for index, waiting in enumerate(self._waiting) if waiting.piece.group == oldest.group]
@@ -134,7 +144,7 @@ class EncoderEngine:
                 self._finished.append((task.request_id, self._outcome_of(task)))
 
     def _outcome_of(self, task: _Task) -> Outcome:
-        outputs = np.stack([task.outputs[index] for index in range(len(task.pieces))])
+        outputs = np.array([task.outputs[index] for index in range(len(task.pieces))])
         if not np.isfinite(outputs).all():
             problem = "the model's output is not finite; try --precision fp32"
             return RowError(ErrorCode.NON_FINITE_LOGITS, task.query.input_field, problem)

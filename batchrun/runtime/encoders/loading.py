@@ -1,5 +1,7 @@
 """Builds the engine of an encoder."""
 
+from collections.abc import Callable
+
 import torch
 
 from batchrun.checkpoints.encoder import EncoderCheckpoint
@@ -11,6 +13,7 @@ from batchrun.runtime.encoders.classifier import Classifier
 from batchrun.runtime.encoders.embedder import Embedder
 from batchrun.runtime.encoders.encoder import Encoder
 from batchrun.runtime.encoders.engine import EncoderEngine
+from batchrun.runtime.encoders.packed import packed_if_possible
 from batchrun.runtime.models.weights import PRECISIONS
 
 
@@ -20,6 +23,7 @@ def load_encoder(
     precision: str = "fp32",
     options: EngineOptions | None = None,
     probes: tuple[ProbeFile, ...] = (),
+    notify: Callable[[str], None] = lambda notice: None,
 ) -> EncoderEngine:
     """Return an engine for the encoder on this device, or raise a Refusal."""
     options = options or EngineOptions()
@@ -34,4 +38,5 @@ def load_encoder(
         raise
     except Exception as error:  # The libraries validate a model's files with many kinds of exception.
         raise checkpoint.refusal(one_line(error)) from error
+    encoder = packed_if_possible(encoder, uses_fast_kernels=options.kernels == "auto", notify=notify)
     return EncoderEngine(encoder, checkpoint.kind, device, options.step_tokens)

@@ -40,7 +40,9 @@ def plan_flash(kernels: PlainKernels, step: Step, window: int) -> Attention:
             causal_pieces.append(_Piece(segment.row_start, segment.own_end, segment.slot, segment.length))
         dense_pieces.extend(_dense_pieces(segment, positions, window))
 
-    calls = [_FlashCall(causal_pieces, kernels.device, is_causal=True, window=window)]
+    calls = []
+    if causal_pieces:
+        calls.append(_FlashCall(causal_pieces, kernels.device, is_causal=True, window=window))
     if dense_pieces:
         calls.append(_FlashCall(dense_pieces, kernels.device, is_causal=False))
     merge = kernels.plan_merge(np.concatenate([call.host_rows for call in calls]), len(step.positions))

@@ -24,6 +24,7 @@ from batchrun.runtime.kernels.plain import (
     Attention,
     Experts,
     HeadNorms,
+    LayerNorm,
     Linear,
     Placement,
     PlainKernels,
@@ -44,6 +45,7 @@ _FLOAT: type = ctypes.c_float
 # The parameter types of each exported function, in order. See csrc/kernels.cpp for the parameters' names.
 _PARAMETER_TYPES: dict[str, list[type]] = {
     "add_and_norm": 4 * [_POINTER] + [_INT, _INT, _FLOAT, _INT],
+    "add_and_layer_norm": 5 * [_POINTER] + [_INT, _INT, _FLOAT, _INT],
     "gate": 2 * [_POINTER] + 4 * [_INT],
     "rotate_and_store": 9 * [_POINTER] + 4 * [_INT] + [_INT64, _FLOAT, _INT],
     "attend": 6 * [_POINTER] + 5 * [_INT] + [_INT64, _INT, _FLOAT, _INT],
@@ -136,6 +138,7 @@ class NativeKernels(PlainKernels):
 
         library = ctypes.CDLL(path)
         self._add_and_norm = _bind(library, "add_and_norm", dtype)
+        self._add_and_layer_norm = _bind(library, "add_and_layer_norm", dtype)
         self._gate = _bind(library, "gate", dtype)
         self._rotate_and_store = _bind(library, "rotate_and_store", dtype)
         self._attend = _bind(library, "attend", dtype)
@@ -156,6 +159,13 @@ class NativeKernels(PlainKernels):
         # Packed rows must be whole 4-byte words, so an odd number of bfloat16 inputs is padded with one zero.
         padded_product = self._packed_linear(F.pad(weight, (0, 1)), bias, is_gated)
         return lambda inputs: padded_product(F.pad(inputs, (0, 1)))
+
+    def gelu_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        product = self.linear(weight, bias)
+        if not isinstance(product, PanelProduct):
+            return super().gelu_linear(weight, bias)
+        product.matrix.ends_with_gelu = True
+        return product
 
     def wide_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return PanelProduct(
@@ -208,6 +218,13 @@ class NativeKernels(PlainKernels):
         num_rows, size = residual.shape
         output = torch.empty_like(update)
         self._add_and_norm(*_pointers(residual, update, weight, output), num_rows, size, epsilon, self._threads)
+        return output
+
+    def add_and_layer_norm(self, residual: Tensor, update: Tensor, norm: LayerNorm) -> Tensor:
+        num_rows, size = residual.shape
+        output = residual if self.dtype == torch.float32 else torch.empty_like(update)
+        pointers = _pointers(residual, update, norm.weight, norm.bias, output)
+        self._add_and_layer_norm(*pointers, num_rows, size, norm.epsilon, self._threads)
         return output
 
     def gate(self, gate_up: Tensor) -> Tensor:

@@ -66,6 +66,7 @@ class Matrix(ctypes.Structure):
         ("stored", ctypes.c_int),
         ("depth", ctypes.c_int),
         ("group_words", ctypes.c_int),
+        ("ends_with_gelu", ctypes.c_int),
     )
 
 

@@ -60,6 +60,15 @@ class HeadNorms:
     epsilon: float
 
 
+@dataclass(frozen=True)
+class LayerNorm:
+    """The fp32 weight and bias [size] of an encoder's layer norm."""
+
+    weight: Tensor
+    bias: Tensor
+    epsilon: float
+
+
 class PlainKernels:
     """The operations of a step on one device.
 
@@ -104,6 +113,11 @@ class PlainKernels:
     def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
         """Return the product with a dense weight, which may be of a narrower type than `dtype`."""
         return self.gated_if(is_gated, partial(F.linear, weight=weight.to(self.dtype), bias=bias))
+
+    def gelu_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """Return the product with a dense weight, followed by the exact GELU."""
+        product = self.linear(weight, bias)
+        return lambda inputs: F.gelu(product(inputs))
 
     def wide_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Return a full-precision product, whose inputs and outputs are fp32 whatever `dtype` is."""
@@ -151,6 +165,12 @@ class PlainKernels:
         """Add `update` to `residual` [rows, size] in place, and return the RMS norm of the sum."""
         residual += update
         return F.rms_norm(residual, weight.shape, weight, epsilon).to(self.dtype)
+
+    def add_and_layer_norm(self, residual: Tensor, update: Tensor, norm: LayerNorm) -> Tensor:
+        """Replace `residual` [rows, size] by the layer norm of its sum with `update`, and return that in `dtype`."""
+        residual += update
+        residual.copy_(F.layer_norm(residual, norm.weight.shape, norm.weight, norm.bias, norm.epsilon))
+        return residual.to(self.dtype)
 
     def gate(self, gate_up: Tensor) -> Tensor:
         """Return the activation of the first half of each row [rows, 2 * size], times its second half."""

@@ -16,10 +16,10 @@ from batchrun.runtime.config import DecoderConfig, DeltaShape, ExpertShape
 from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.filters import filters_of
-from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Linear, Placement, PlainKernels, Weight
+from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, LayerNorm, Linear, Placement, PlainKernels, Weight
 from batchrun.runtime.kernels.quantised import FP8, Quantised
 from batchrun.runtime.kernels.streams import seeded
-from batchrun.runtime.scheduling.step import Segment, Span, Step
+from batchrun.runtime.scheduling.step import Segment, Span, Step, bidirectional_step
 from batchrun.runtime.transfers import launching_on
 
 # How far one operation's results may differ, both absolutely and relatively.
@@ -45,6 +45,7 @@ TYPICAL = DecoderConfig(
     norm_epsilon=1e-6,
     rope_frequencies=(),
     head_norms=True,
+    is_encoder=True,
 )
 
 # Most sizes are odd on purpose, so that the last tile or vector is only partly filled. Kernels take different code
@@ -80,6 +81,7 @@ _DECODE_STEP = Step(
         ]
     ),
 )
+_ENCODER_STEP = bidirectional_step(np.array([5, 70, 1, 19]))
 # The input of the recurrent layers: a new prefix, its two branches, and a separate sequence that decodes one token.
 # `source` and `target` are the slots that a span's state is read from and written to, and -1 means none.
 _SPANS = np.array(
@@ -139,6 +141,11 @@ class _Exercises:
     def linear(self) -> Results:
         return self._dense_products(self._kernels.linear)
 
+    def gelu_linear(self) -> Results:
+        if self._config.is_encoder:
+            product = self._kernels.gelu_linear(self._random(80, 200) / 8, self._random(80))
+            yield product(self._random(_MANY_ROWS, 200))
+
     def wide_linear(self) -> Results:
         weight = self._random_fp32(11, 200) / 32
         product = self._kernels.wide_linear(weight, self._random_fp32(11))
@@ -189,6 +196,15 @@ class _Exercises:
         yield self._kernels.add_and_norm(residual, update, weight, 1e-5)
         yield residual
 
+    def add_and_layer_norm(self) -> Results:
+        if not self._config.is_encoder:
+            return
+        size = self._config.hidden_size
+        residual = self._random_fp32(_SOME_ROWS, size) + 1  # The norm must remove the mean.
+        norm = LayerNorm(self._random_fp32(size), self._random_fp32(size), epsilon=1e-12)
+        yield self._kernels.add_and_layer_norm(residual, self._random(_SOME_ROWS, size), norm)
+        yield residual
+
     def rotate_and_store(self) -> Results:
         config = self._config
         dim = config.head_dim
@@ -211,6 +227,9 @@ class _Exercises:
                 queries = 2 * self._random(len(step.slots), config.num_heads, config.head_dim)
                 attend = self._kernels.plan_attention(step, window)
                 yield attend(queries, cache)
+        if config.is_encoder:
+            queries = 2 * self._random(len(_ENCODER_STEP.slots), config.num_heads, config.head_dim)
+            yield self._kernels.plan_attention(_ENCODER_STEP, NO_WINDOW)(queries, cache)
 
     def convolve(self) -> Results:
         shape = self._config.delta

@@ -107,6 +107,17 @@ def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return groups, np.arange(len(groups)) - first_items[groups]
 
 
+def bidirectional_step(lengths: np.ndarray) -> Step:
+    """Return the step in which sequences of these lengths lie end to end, and each token attends to all of its own.
+
+    For that, each row is listed as if it belonged to a descendant, and stood at its sequence's last position.
+    """
+    ends = lengths.cumsum()
+    starts = ends - lengths
+    segments = np.stack([starts, starts, ends, starts, np.zeros_like(starts), lengths], axis=1)
+    return Step(positions=np.repeat(lengths - 1, lengths), slots=np.arange(ends[-1]), segments=segments)
+
+
 def only_rows(step: Step, rows: np.ndarray) -> Step:
     """Return a step with just the positions and segments that attention needs for `rows`, which must be sorted.
 

@@ -15,6 +15,10 @@
                                       int size, float epsilon, int threads) {                                          \
     add_and_norm(residual, update, weight, output, rows, size, epsilon, threads);                                      \
   }                                                                                                                    \
+  extern "C" void add_and_layer_norm_##NAME(float* residual, const T* update, const float* weight, const float* bias,  \
+                                            T* output, int rows, int size, float epsilon, int threads) {               \
+    add_and_layer_norm(residual, update, weight, bias, output, rows, size, epsilon, threads);                          \
+  }                                                                                                                    \
   extern "C" void gate_##NAME(const T* gate_up, T* output, int rows, int size, int activation, int threads) {          \
     gate(gate_up, output, rows, size, activation, threads);                                                            \
   }                                                                                                                    \

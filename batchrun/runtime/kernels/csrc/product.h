@@ -43,6 +43,7 @@ struct Matrix {
   int stored;                  // A value of the enum Stored.
   int depth;                   // The number of inputs.
   int group_words;             // The number of words that share a scale.
+  int ends_with_gelu;          // Whether the exact GELU is applied to the outputs.
 
   GroupFactors factors_of(int64_t panel) const {
     const int num_groups = (words + group_words - 1) / group_words;
@@ -257,7 +258,7 @@ struct Product {
     }
   }
 
-  // Applies the scales, the bias and the gate to one row's totals for one panel, and writes them to the output.
+  // Applies the scales, the bias and the activation to one row's totals for one panel, and writes them to the output.
   void finish(const Floats* totals, int64_t row, int panel) const {
     Floats sums[PANEL_VECTORS];
     UNROLLED(v, PANEL_VECTORS) {
@@ -267,6 +268,9 @@ struct Product {
     }
     if (matrix.gate) {
       UNROLLED(v, PANEL_VECTORS / 2) sums[v] = activated<T>(sums[v], matrix.gate) * sums[v + PANEL_VECTORS / 2];
+    }
+    if (matrix.ends_with_gelu) {
+      UNROLLED(v, PANEL_VECTORS) sums[v] = exact_gelu<T>(sums[v]);
     }
     const int first_output = panel * matrix.panel_outputs();
     const int num_outputs = std::min(matrix.panel_outputs(), matrix.width - first_output);

@@ -23,6 +23,23 @@ inline Floats activated(Floats x, int gate) {
   return x / one_plus_exp<T>(gate == SILU ? -x : x * (x * x * -0.07135481627f - 1.595769122f));
 }
 
+// Returns x times the normal distribution function of x. The upper tail at |x| is 2 to the power of a polynomial, which
+// was fitted up to TAIL_END. The result is within 5e-7 of the exact one.
+template <class T>
+inline Floats exact_gelu(Floats x) {
+  constexpr float TAIL_END = 6;
+  const Floats magnitude = larger(x, -x);
+  const Floats clipped = magnitude > TAIL_END ? splat(TAIL_END) : magnitude;
+  Floats log2_tail = splat(3.30945592e-05f);
+  log2_tail = fused(log2_tail, clipped, splat(-7.69235143e-04f));
+  log2_tail = fused(log2_tail, clipped, splat(8.08076768e-03f));
+  log2_tail = fused(log2_tail, clipped, splat(-5.34121837e-02f));
+  log2_tail = fused(log2_tail, clipped, splat(-4.58770914e-01f));
+  log2_tail = fused(log2_tail, clipped, splat(-1.15120172e+00f));
+  log2_tail = fused(log2_tail, clipped, splat(-9.99993059e-01f));
+  return fused(-clipped, exp2_for<T>(log2_tail), x < 0.0f ? Floats{} : x);
+}
+
 // Returns the factor by which an RMS norm scales these values.
 template <class T>
 float inverse_rms(const T* values, int count, float epsilon) {
@@ -48,6 +65,34 @@ void add_and_norm(float* residual, const T* update, const float* weight, T* outp
     const float factor = inverse_rms(hidden, size, epsilon);
     for (int i = 0; i < size; i += WIDTH) {
       const Floats normed = load_some(hidden + i, size - i) * factor * load_some(weight + i, size - i);
+      store_some(output + row * size + i, normed, size - i);
+    }
+  }
+}
+
+// Replaces `residual` by the layer norm of its sum with `update`, and also writes that to `output`, which may be
+// `residual` itself. All three are [rows, size].
+template <class T>
+void add_and_layer_norm(float* residual, const T* update, const float* weight, const float* bias, T* output, int rows,
+                        int size, float epsilon, int threads) {
+#pragma omp parallel for num_threads(threads) if (rows >= PARALLEL_ROWS)
+  for (int64_t row = 0; row < rows; row++) {
+    float* hidden = residual + row * size;
+    Floats total = {};
+    for (int i = 0; i < size; i += WIDTH) {
+      const Floats sum = load_some(hidden + i, size - i) + load_some(update + row * size + i, size - i);
+      store_some(hidden + i, sum, size - i);
+      total += sum;
+    }
+    const float mean = sum_of(total) / size;
+    for (int i = 0; i < size; i += WIDTH) {
+      store_some(hidden + i, load_some(hidden + i, size - i) - mean, size - i);
+    }
+    const float factor = inverse_rms(hidden, size, epsilon);
+    for (int i = 0; i < size; i += WIDTH) {
+      const Floats standardised = load_some(hidden + i, size - i) * factor;
+      const Floats normed = fused(standardised, load_some(weight + i, size - i), load_some(bias + i, size - i));
+      store_some(hidden + i, normed, size - i);
       store_some(output + row * size + i, normed, size - i);
     }
   }

@@ -59,11 +59,14 @@ class _Teacher(NamedTuple):
         return self.linear_map.logits(self.scores)
 
 
+def wanted_sample_rows(num_options: int) -> int:
+    return min(max(_ROWS_PER_OPTION * num_options, _MIN_SAMPLE_ROWS), MAX_SAMPLE_ROWS)
+
+
 def sample_size(documents: list[str], num_options: int) -> int:
     """Return how many of these randomly ordered documents the sample takes."""
-    wanted = min(max(_ROWS_PER_OPTION * num_options, _MIN_SAMPLE_ROWS), MAX_SAMPLE_ROWS)
     num_affordable = int(np.searchsorted(np.cumsum([len(document) for document in documents]), _MAX_SAMPLE_CHARACTERS))
-    return min(wanted, max(num_affordable, _MIN_LONG_ROWS))
+    return min(wanted_sample_rows(num_options), max(num_affordable, _MIN_LONG_ROWS))
 
 
 class Chooser:

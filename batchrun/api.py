@@ -48,6 +48,8 @@ class Summary:
     left_out: int = 0  # The number of input records excluded by the task's `where` filter.
     # By question id: the counts of its `labels`, of the `strategies` that gave them, and of any `review_reasons`.
     questions: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # By question id, for those with a promise: who answered how many rows, the proven `bounds`, and `seconds_saved`.
+    students: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def run(

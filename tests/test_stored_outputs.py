@@ -8,6 +8,7 @@ import pyarrow.ipc
 import pytest
 
 from batchrun.io.schema import FORMAT_VERSION, SCHEMA
+from tests.support.classroom import Classroom, texts
 from tests.support.command import JobFolder, run_command
 
 STORED = Path(__file__).parent / "stored"
@@ -75,6 +76,19 @@ def test_a_stored_strategy_gives_a_new_row_the_answer_that_it_gave_before(tmp_pa
     job.write(job.manifest.read_text().splitlines()[:1])
     assert job.run(*task)["computed"] == 1
     assert job.rows()["0", "q"]["probabilities"] == pytest.approx(expected_rows[0]["probabilities"], abs=1e-4)
+
+
+def test_a_stored_student_keeps_its_rows_and_answers_the_rest_as_it_did_before(tmp_path):
+    job = Classroom(tmp_path, texts(600))
+    shutil.copytree(STORED / "students" / "output", job.output)
+    register = job.output / "_batchrun" / "pins" / "students.json"
+    register.write_text(register.read_text().replace('"ENCODER"', json.dumps(str(job.encoder))))
+    stored_rows = job.rows()
+    assert job.run("--agreement", 0.9)["computed"] == 600 - len(stored_rows)
+    assert "to teach" not in job.log
+    assert job.rows().items() >= stored_rows.items()
+    expected = json.loads((STORED / "students" / "labels.json").read_text())
+    assert {number: list(label) for (number, _), label in job.labels().items()} == expected
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from batchrun.cli.options import with_each_manifest_flagged
 from batchrun.cli.render import render
 from batchrun.cli.report import report
 from batchrun.cli.run import batchrun
+from batchrun.cli.save_student import save_student
 from batchrun.cli.status import status
 from batchrun.cli.submit import submit
 from batchrun.cli.train_heads import train_heads
@@ -41,6 +42,7 @@ _COMMANDS = [
     calibrate,
     report,
     tune,
+    save_student,
     doctor,
     compact,
     train_heads,

@@ -308,6 +308,7 @@ class Answer(msgspec.Struct, gc=False):
     score: float | None = None  # The output of a classifier that has only one, such as a reranker.
     strategy: str | None = None  # The name of the scorer that the job chose for the question.
     review_reason: str | None = None  # Why the answer cannot be trusted, whatever its confidence.
+    student: str | None = None  # The student's model, if a student answered in place of the job's model.
     choices: list[str] | None = None  # A classifier's own labels. Other rows have the choices of their query.
 
 

@@ -40,7 +40,7 @@ from batchrun.io.success import SuccessMarker
 _PART_NAME = re.compile(r"(part|merged-\d+)-\d{8}T\d+-.*\.arrow")
 _WRITE_ATTEMPTS = 3
 _LAST_LEGACY_FORMAT = 3  # Format 4 changed some defaults and made input checks stricter. See `OutputAge`.
-_FORMAT_OF_RELEASE = {"0.1.0": 1, "0.2.0": 2, "0.3.0": 3, "0.4.0": 4}
+_FORMAT_OF_RELEASE = {"0.1.0": 1, "0.2.0": 2, "0.3.0": 3, "0.4.0": 4, "0.5.0": 5}
 
 
 def is_output(path: Path) -> bool:

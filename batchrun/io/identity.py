@@ -21,16 +21,20 @@ class Identity:
 
     model: Facts  # These define the model, so changing one changes what answers mean. The stored key is "meaning".
     numerics: Facts  # These describe the software and hardware, so changing one only affects rounding.
+    student: Facts | None = None  # For a row that a student answered in the model's place, these describe the student.
 
     @classmethod
     def from_stored(cls, content: dict[str, Facts]) -> "Identity":
         """Build an identity from its parsed JSON. This is the inverse of the `json` property."""
-        return cls(model=content["meaning"], numerics=content["numerics"])
+        return cls(model=content["meaning"], numerics=content["numerics"], student=content.get("student"))
 
     @cached_property
     def json(self) -> bytes:
         """The stored form, which is also what the fingerprint hashes. Its keys are part of the output's format."""
-        return json.dumps({"meaning": self.model, "numerics": self.numerics}, sort_keys=True).encode()
+        content = {"meaning": self.model, "numerics": self.numerics}
+        if self.student:
+            content["student"] = self.student
+        return json.dumps(content, sort_keys=True).encode()
 
     @cached_property
     def fingerprint(self) -> str:

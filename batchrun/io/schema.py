@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 _TOP_TOKEN = pa.struct({"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float32()})
 # The fields that a generation fills when `logprobs` is requested, both in its row and in each of its samples.
@@ -77,6 +77,7 @@ SCHEMA = pa.schema(
         "score": pa.float64(),
         "strategy": pa.string(),
         "review_reason": pa.string(),
+        "student": pa.string(),
     }
 )
 
@@ -90,6 +91,7 @@ EARLIER_SCHEMAS = [
     _schema_up_to("row_version"),  # Format 1.
     _schema_up_to("forward_passes"),  # Format 2.
     _schema_up_to("sample_reasonings"),  # Formats 3 and 4.
+    _schema_up_to("review_reason"),  # Format 5.
 ]
 
 Row = dict[str, Any]

@@ -102,7 +102,8 @@ class Copies:
 
     def _copyable_mask(self, table: pa.Table, model_identity: Facts | None) -> np.ndarray:
         """Return, for each row, whether it may be copied: it succeeded, and it comes from the right model."""
-        is_ok = has_value(table["status"], "ok")
+        # A student's test covers only the rows of its cohort, so its answers are never passed on.
+        is_ok = has_value(table["status"], "ok") & table["student"].is_null().to_numpy()
         if model_identity is None:
             return is_ok
         fingerprints = table["fingerprint"].unique().to_pylist()

@@ -51,9 +51,9 @@ class Dispatcher:
         self._strategies = strategies
         self._in_progress: dict[int, RequestRow] = {}  # The requests that await an outcome, by place.
 
-    def compute(self, is_chosen: np.ndarray, pool: WorkerPool, num_workers: int, summary: Summary) -> None:
+    def compute(self, is_chosen: np.ndarray, pool: WorkerPool, summary: Summary) -> None:
         """Store a row for each chosen request. If the run must stop, first store what has been answered."""
-        queue = WorkQueue(self._work_batches(is_chosen), int(is_chosen.sum()), num_workers)
+        queue = WorkQueue(self._work_batches(is_chosen), int(is_chosen.sum()), pool.num_workers)
         # Duplicates of an earlier request get a copy of its answer afterwards, so the progress bar leaves them out.
         total = summary.requests - int(self._repeats.is_later.sum())
         with contextlib.closing(console.Progress(summary.num_done, total)) as progress:

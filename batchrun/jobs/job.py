@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchrun.core.errors import Refusal
 from batchrun.core.remote import is_remote
-from batchrun.core.settings.table import EngineOptions, FileOptions, JobOptions
+from batchrun.core.settings.table import PLAIN_STUDENT, EngineOptions, FileOptions, JobOptions
 from batchrun.jobs import console
 from batchrun.manifests.columns import Columns
 from batchrun.manifests.formats.compression import uncompressed_name
@@ -162,6 +162,7 @@ class Job(JobOptions):
             manifest=tuple(_absolute_manifest(path) for path in self.manifest),
             output=Path.cwd() / self.output_path,
             model=_absolute_name(self.model),
+            student=self.student if self.student == PLAIN_STUDENT else _absolute_name(self.student),
             file_options=file_options,
             engine=engine,
         )

@@ -9,7 +9,7 @@ import pyarrow as pa
 from batchrun.core.columns import column_of
 from batchrun.io.result_batch import ResultBatch
 
-COLUMNS = ["question_id", "choice", "labels", "strategy", "review_reason"]  # The columns that are counted.
+COLUMNS = ["question_id", "choice", "labels", "strategy", "review_reason", "student"]  # The columns that are counted.
 # Beyond these numbers, each row clearly has its own question or its own options, and counting them tells nothing.
 _MAX_QUESTIONS = 2000
 _MAX_LABELS = 1000
@@ -28,6 +28,17 @@ class LabelCounts:
         self._strategies: _Counts = defaultdict(Counter)
         self._review_reasons: _Counts = defaultdict(Counter)
         self.choices: dict[str, list[str]] = {}  # Each question's fixed choices. The log shows those that no row has.
+        self._students: _Counts = defaultdict(Counter)
+
+    @property
+    def rows(self) -> dict[str, int]:
+        """The number of each question's labels."""
+        return {question_id: labels.total() for question_id, labels in self._labels.items()}
+
+    @property
+    def student_rows(self) -> dict[str, int]:
+        """The number of each question's labels that a student gave."""
+        return {question_id: students.total() for question_id, students in self._students.items()}
 
     def add_results(self, results: ResultBatch) -> None:
         """Add rows that were computed."""
@@ -48,7 +59,12 @@ class LabelCounts:
         _add_columns(self._labels, rows["question_id"].take(labels.value_parent_indices()), labels.flatten())
 
     def _counts_by_column(self) -> dict[str, _Counts]:
-        return {"choice": self._labels, "strategy": self._strategies, "review_reason": self._review_reasons}
+        return {
+            "choice": self._labels,
+            "strategy": self._strategies,
+            "review_reason": self._review_reasons,
+            "student": self._students,
+        }
 
     def as_json(self) -> dict[str, Any]:
         """Return each question's counts, for --json."""

@@ -28,6 +28,7 @@ def moved_with_output(job: Job, output: Path) -> Job:
         move.options(job),
         manifest=tuple(map(move.manifest, job.manifest)),
         model=move.name(job.model),
+        student=move.name(job.student),
         file_options=file_options,
         engine=engine,
     )

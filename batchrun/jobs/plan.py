@@ -14,6 +14,8 @@ from batchrun.io.folder import OutputFolder
 from batchrun.io.identity import Facts, Identity, differences
 from batchrun.io.keys import AT_ONCE
 from batchrun.io.stored import StoredIndex
+from batchrun.jobs.cohorts import read_register, standing_of
+from batchrun.jobs.job import Job
 from batchrun.manifests.hashes import RELEASES_WITH_SPELT_DEFAULTS, known_hashes
 from batchrun.manifests.index import ManifestIndex
 
@@ -96,18 +98,29 @@ def _is_from_early_release(folder: OutputFolder, stored: StoredIndex) -> np.ndar
     return np.array(is_early)[stored.current["identity"]]
 
 
-def plan_as_last_run(folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, on_mismatch: str) -> Plan:
+def plan_as_last_run(folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, job: Job) -> Plan:
     """Return the plan for the model identity of the latest run, for commands that do not have the model's files."""
-    return make_plan(folder, index, stored, accepted_by_last_run(folder, stored, on_mismatch))
+    return plan_for_model(folder, index, stored, job, model_of_last_run(folder, stored))
+
+
+def plan_for_model(folder: OutputFolder, index: ManifestIndex, stored: StoredIndex, job: Job, model: Facts) -> Plan:
+    """Return the plan of a whole job that is only being read."""
+    accepted = accepted_fingerprints(stored, folder.identities(), model, job.on_mismatch)
+    register = read_register(folder)
+    if register:  # If the state folder is lost, nothing speaks against the students' rows.
+        accepted &= standing_of(folder, register, job, index, model).vouches_for(folder, stored.fingerprints)
+    return make_plan(folder, index, stored, accepted)
+
+
+def model_of_last_run(folder: OutputFolder, stored: StoredIndex) -> Facts:
+    """Return the model identity of the latest run."""
+    newest = folder.identities().get(stored.newest or "")
+    return folder.pinned(MODEL_IDENTITY_PIN) or (newest.model if newest else {})
 
 
 def accepted_by_last_run(folder: OutputFolder, stored: StoredIndex, on_mismatch: str) -> np.ndarray:
     """Return, for each of `stored.fingerprints`, whether its rows count as done for the latest run's model."""
-    identities = folder.identities()
-    model_identity = folder.pinned(MODEL_IDENTITY_PIN) or {}
-    if not model_identity and stored.newest in identities:
-        model_identity = identities[stored.newest].model
-    return accepted_fingerprints(stored, identities, model_identity, on_mismatch)
+    return accepted_fingerprints(stored, folder.identities(), model_of_last_run(folder, stored), on_mismatch)
 
 
 def identity_changes(stored: StoredIndex, identities: dict[str, Identity], model_identity: Facts) -> list[list[str]]:

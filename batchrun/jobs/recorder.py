@@ -1,12 +1,14 @@
 """Turns what a run has computed, copied or edited into stored rows, and counts them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.request_batch import RequestBatch
+from batchrun.io.files import unique_name
 from batchrun.io.identity import Identity
 from batchrun.io.result_batch import ResultBatch
 from batchrun.io.revise import with_new_metadata
@@ -16,30 +18,44 @@ from batchrun.jobs.copies import Copies
 from batchrun.jobs.faults import FaultGate
 from batchrun.jobs.heartbeat import Heartbeat
 from batchrun.jobs.plan import Plan
-from batchrun.jobs.resume.state import JobState
+from batchrun.jobs.resume.state import JobState, View
 from batchrun.jobs.signals import StopSignals
 from batchrun.jobs.summary import Summary
 
 _METADATA_ROWS_AT_ONCE = 65_536
 
+# This is given the places of new rows, and a function that returns their values for a column's name.
+OnRows = Callable[[np.ndarray, Callable[[str], Sequence[Any]]], None]
+
 
 class Recorder:
     """Writes all the rows of a run, and counts them in its summary.
 
-    A request is identified by its "place": its position in the shard's index of the manifest. New rows pass through
+    A request is identified by its "place": its position in the view's index of the manifest. New rows pass through
     `gate`, which holds back errors that may be caused by a broken engine rather than by the request.
     """
 
     def __init__(
-        self, state: JobState, plan: Plan, heartbeat: Heartbeat, summary: Summary, signals: StopSignals
+        self,
+        state: JobState,
+        view: View,
+        plan: Plan,
+        heartbeat: Heartbeat,
+        summary: Summary,
+        signals: StopSignals,
+        on_rows: OnRows | None = None,
     ) -> None:
+        """Prepare to write the rows of a view, which is the run's own shard unless students are being taught."""
         self._folder = state.folder
-        self._shard = state.own
+        self._shard = view
+        self._own_hashes = state.own.shard.hashes
+        self._is_own_view = view is state.own
+        self._on_rows = on_rows
         self._plan = plan
         self._heartbeat = heartbeat
         self._summary = summary
         self._signals = signals
-        self.writer = PartWriter(self._folder, heartbeat.run_name)
+        self.writer = PartWriter(self._folder, f"{unique_name()}-{view.shard.tag}")
         self.gate = FaultGate(plan, self._shard.stored)
 
     def flush_and_check_signals(self) -> None:
@@ -62,6 +78,11 @@ class Recorder:
         for admitted in self.gate.admit(results):
             self.writer.add(admitted)
             self._summary.count(admitted)
+        if not self._is_own_view:
+            hashes = self._shard.index.entries["shard_hash"][list(places)].tolist()
+            self._summary.for_other_shards += sum(shard_hash not in self._own_hashes for shard_hash in hashes)
+        if self._on_rows:
+            self._on_rows(np.array(places), outcomes.column)
         self.gate.check()
 
     def copy(self, copies: Copies, to_answer: np.ndarray) -> None:
@@ -71,6 +92,8 @@ class Recorder:
             to_answer[places] = False
             self.gate.count_copies(len(table))
             self._summary.count_copies(table)
+            if self._on_rows:
+                self._on_rows(places, table.to_pydict().__getitem__)
             self.flush_and_check_signals()
 
     def update_metadata(self, is_chosen: np.ndarray) -> None:

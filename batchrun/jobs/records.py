@@ -4,7 +4,6 @@ The records tell `status` what is running, and let overlapping runs see each oth
 given only an output folder find the job that wrote it.
 """
 
-import contextlib
 import json
 import os
 import socket
@@ -107,10 +106,22 @@ def load(folder: OutputFolder, kind: type[Record], shard: Shard = WHOLE) -> Iter
     for path in sorted(record_folder.glob("*.json")):
         if not shard.concerns(path.name):
             continue
-        with contextlib.suppress(OSError, ValueError):
-            record = msgspec.convert(json.loads(path.read_bytes()), kind, dec_hook=_decode_path)
-            record.job = moved_with_output(record.job, folder.path)
+        if record := _read(folder, path, kind):
             yield record
+
+
+def run_named(folder: OutputFolder, name: str) -> RunRecord | None:
+    """Return the record of the run with this name, or None if it cannot be read."""
+    return _read(folder, folder.state / _FOLDERS[RunRecord] / f"{name}.json", RunRecord)
+
+
+def _read(folder: OutputFolder, path: Path, kind: type[Record]) -> Record | None:
+    try:
+        record = msgspec.convert(json.loads(path.read_bytes()), kind, dec_hook=_decode_path)
+        record.job = moved_with_output(record.job, folder.path)
+    except (OSError, ValueError):
+        return None
+    return record
 
 
 def _decode_path(_: type, text: Any) -> Path:

@@ -7,24 +7,21 @@ output folder, so that all shards agree on it. A part is one Arrow file of resul
 
 import contextlib
 import time
-from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from batchrun.core.errors import JobError, Refusal, RowError
-from batchrun.core.outcome_batch import OutcomeBatch
-from batchrun.core.shards import WHOLE
-from batchrun.io.identity import Facts, Identity, differences
-from batchrun.io.writer import PartWriter
 from batchrun.jobs import console, label_counts, records
+from batchrun.jobs.answering import Answerer
 from batchrun.jobs.copies import Copies
-from batchrun.jobs.dispatch import Dispatcher
 from batchrun.jobs.garbage import rare_collections, release_freed_memory
 from batchrun.jobs.heartbeat import Heartbeat
 from batchrun.jobs.job import Job
+from batchrun.jobs.model_workers import ModelWorkers
+from batchrun.jobs.promises import could_have_student
 from batchrun.jobs.recorder import Recorder
-from batchrun.jobs.repeats import Repeats
 from batchrun.jobs.resume.adoption import recover_identities
 from batchrun.jobs.resume.completion import conclude
 from batchrun.jobs.resume.indexing import Indexer
@@ -33,13 +30,9 @@ from batchrun.jobs.resume.state import JobState
 from batchrun.jobs.signals import Stopped, StopSignals
 from batchrun.jobs.slurm.tasks import shard_of_task
 from batchrun.jobs.sources import readers_of
-from batchrun.jobs.strategy.strategies import Strategies
-from batchrun.jobs.strategy.trials import answer_trials
+from batchrun.jobs.student_accounts import accounts_of
+from batchrun.jobs.students.students import Students
 from batchrun.jobs.summary import Summary
-from batchrun.jobs.workers.devices import DeviceAssignment, choose_devices
-from batchrun.jobs.workers.pool import WorkerPool
-from batchrun.jobs.workers.protocol import Load
-from batchrun.manifests.entries import IS_DETERMINISTIC, READS_FILE
 from batchrun.runtime.engines import spec_of
 
 
@@ -71,6 +64,14 @@ def _nearest_folder(output: Path) -> Path:
     return next(path for path in (output, *output.absolute().parents) if path.is_dir())
 
 
+class _Writing(NamedTuple):
+    """What carries out one plan."""
+
+    recorder: Recorder
+    answerer: Answerer
+    copies: Copies  # The stored answers to requests that equal missing ones.
+
+
 class _Run:
     """Carries out a shard's plan. Every mask here has one item for each request in the shard's index."""
 
@@ -82,20 +83,16 @@ class _Run:
         self.folder = state.folder
         self.model_identity = state.model_identity
         self.index = state.own.index
-        self.plan = state.plan_to_run()
-        # Until a model is loaded, use the newest stored row's identity. Invalid requests need one for their error rows.
-        self.identity = self.model_identity.previous
+        self.is_wanted = state.indexer.wanted(self.index, self.job)
         self.heartbeat = Heartbeat(state, summary)
-        self.recorder = Recorder(state, self.plan, self.heartbeat, summary, signals)
 
     def run(self) -> None:
         """Write every row that is missing or out of date."""
-        is_wanted = self.state.indexer.wanted(self.index, self.job)
-        to_answer = self.plan.needs_answer & is_wanted
-        to_update = self.plan.needs_metadata & is_wanted
-        self._count_plan(is_wanted, to_answer)
-        if to_answer.any() or to_update.any():
-            self._write_missing_rows(to_answer, to_update)
+        previous = self.model_identity.previous
+        self.summary.fingerprint = previous.fingerprint if previous else None
+        self._make_plan()
+        if self.to_answer.any() or self.to_update.any():
+            self._write_missing_rows()
         elif self.folder.exists:
             self.state.indexer.keep()  # Cache the manifest's index.
             self._record_changed_job()
@@ -105,19 +102,38 @@ class _Run:
                 self._create_folder()
                 self.folder.restore()
                 self.model_identity.pin_if_lost()
-        self.summary.fingerprint = self.identity.fingerprint if self.identity else None
-        for question_id, question in self.job.task_content.questions.items() if self.job.task_content else ():
-            self.summary.labels.choices[question_id] = list(map(str, question.choices or ()))
+        self._account_for_students()
 
-    def _count_plan(self, is_wanted: np.ndarray, to_answer: np.ndarray) -> None:
+    def _make_plan(self) -> None:
+        """Find out what is left to do, and count what is done."""
+        state = self.state
+        self.standing = state.standing()
+        if state.promises:  # Another shard may have stored the rows that taught these students since we looked.
+            state.refresh(state.own)
+        self.plan = state.plan_to_run(state.own, self.standing)
+        self.to_answer = self.plan.needs_answer & self.is_wanted
+        self.to_update = self.plan.needs_metadata & self.is_wanted
+
         summary = self.summary
-        summary.requests = int(is_wanted.sum())
-        summary.skipped = summary.requests - int(to_answer.sum())
-        summary.errors = int((self.plan.has_error & is_wanted).sum())
+        summary.requests = int(self.is_wanted.sum())
+        summary.skipped = summary.requests - int(self.to_answer.sum()) - (summary.computed - summary.for_other_shards)
+        summary.copied = min(summary.copied, summary.skipped)  # Teaching may have copied rows of other shards.
+        summary.errors = int((self.plan.has_error & self.is_wanted).sum())
         summary.left_out = self.index.num_left_out
         if self.job.sample:
             summary.whole_requests = self.index.num_requests
-        self._count_stored_labels(is_wanted & ~to_answer & self.index.entries["is_decision"])
+        summary.labels = label_counts.LabelCounts()
+        for question_id, question in self.job.task_content.questions.items() if self.job.task_content else ():
+            summary.labels.choices[question_id] = list(map(str, question.choices or ()))
+        self._count_stored_labels(self.is_wanted & ~self.to_answer & self.index.entries["is_decision"])
+
+    def _account_for_students(self) -> None:
+        labels = self.summary.labels
+        promises = self.state.promises
+        if not (self.job.limit or self.job.sample):
+            confidence = self.job.confidence
+            self.summary.students = accounts_of(promises, confidence, self.standing, labels.rows, labels.student_rows)
+        self.summary.could_have_student = not promises and could_have_student(self.job, self.index.questions)
 
     def _count_stored_labels(self, is_counted: np.ndarray) -> None:
         if not is_counted.any():
@@ -132,15 +148,11 @@ class _Run:
         except JobError:  # Another shard may merge parts at any time, and a count is no reason to stop.
             console.say("another process changed the output meanwhile, so the label counts lack some earlier rows")
 
-    def _write_missing_rows(self, to_answer: np.ndarray, to_update: np.ndarray) -> None:
+    def _write_missing_rows(self) -> None:
         self.folder.check_writable()
-        self._refuse_unsupported_requests(to_answer)
-        while not self._try_to_write(to_answer, to_update, can_share=self.index.has_flag(IS_DETERMINISTIC)):
+        self._refuse_unsupported_requests(self.to_answer)
+        while not self._try_to_write():
             console.say("a shard that started at the same time chose another precision or date; loading again")
-        if to_answer.any():
-            # These requests were expected to get a copy of an equal request's answer, but did not. Compute them.
-            nothing = np.zeros_like(to_answer)
-            self._try_to_write(to_answer, to_update=nothing, can_share=nothing)
 
     def _refuse_unsupported_requests(self, to_answer: np.ndarray) -> None:
         """Refuse the run if the engine does not support one of the requests.
@@ -156,94 +168,46 @@ class _Run:
             if refusal:
                 raise Refusal(refusal.describe(request.origin))
 
-    def _try_to_write(self, to_answer: np.ndarray, to_update: np.ndarray, can_share: np.ndarray) -> bool:
-        """Write the rows in `to_answer` and the new metadata in `to_update`. Clear answered requests from `to_answer`.
+    def _try_to_write(self) -> bool:
+        """Write the rows in `to_answer` and the new metadata in `to_update`.
 
-        A request in `can_share` copies the answer of an equal request, if that is stored or comes earlier in the run.
         Return False if another shard pinned a different precision or date (the one that a chat template shows). The
         caller then tries again with those.
         """
-        stored_answers = self._find_copies(to_answer & can_share, self._parts_with_answers())
-        to_compute = to_answer & ~stored_answers.is_found
-        repeats = Repeats(self.index, to_compute & can_share)
-        to_compute &= ~repeats.is_later
-
-        assignments = choose_devices(self.job, console.warn) if self._needs_model(to_compute) else []
-        with WorkerPool(assignments, self.job.stall_timeout) as pool:
-            if assignments:
-                self._load(pool, assignments)
+        with (
+            ModelWorkers(self.state, self.summary) as workers,
+            Students(self.state, workers, self.heartbeat, self.summary, self.signals) as students,
+        ):
+            writing = self._prepare_writing(workers)
+            to_compute = self.to_answer & ~writing.copies.is_found
+            students.load_for(
+                self.standing, to_compute
+            )  # This comes first, as the model takes the memory that is left.
+            workers.load_for(self.index, to_compute)
             if not self._begin():
                 return False
             with self.signals.deferred():
                 try:
-                    self.recorder.update_metadata(to_update)
-                    self.recorder.copy(stored_answers, to_answer)
-                    self._compute(to_compute, repeats, pool, len(assignments))
-                    to_answer &= ~to_compute
-                    self._answer_repeats(repeats, to_answer)
-                    self.recorder.gate.close()
+                    if students.need_teaching:
+                        students.teach()
+                        self._make_plan()
+                        writing = self._prepare_writing(workers)
+                    recorder = writing.recorder
+                    recorder.update_metadata(self.to_update)
+                    recorder.copy(writing.copies, self.to_answer)
+                    students.answer(self.standing, recorder, self.to_answer)
+                    writing.answerer.compute(self.to_answer)
+                    recorder.gate.close()
                 finally:
-                    self.recorder.writer.flush()
+                    writing.recorder.writer.flush()
                     self.heartbeat.save(ended=True)
         return True
 
-    def _needs_model(self, to_compute: np.ndarray) -> bool:
-        """Return whether workers must be started.
-
-        Invalid requests become error rows without a model. They need one only if their fingerprint is not yet known.
-        """
-        if not to_compute.any():
-            return False
-        knows_identity = self.identity is not None and not differences(self.identity.model, self.model_identity.facts)
-        if not knows_identity:
-            return True
-        are_all_invalid = self.index.entries["is_bad"][to_compute].all()
-        return not are_all_invalid
-
-    def _parts_with_answers(self) -> list[Path]:
-        """Return the files that may hold answers to requests equal to this shard's."""
-        # Equal requests go to the same shard, so this shard's parts normally suffice. But if records name document
-        # files, those may have changed since the job was split, so search the parts of all shards.
-        shard = WHOLE if self.index.has_flag(READS_FILE).any() else self.state.own.shard
-        return [*self.folder.parts(shard), *self.folder.replaced_parts(shard)]
-
-    def _find_copies(self, is_sought: np.ndarray, parts: Collection[Path]) -> Copies:
-        copies = Copies(self.folder, self.index, is_sought)
-        takes_any_model = self.job.on_mismatch == "keep"
-        copies.search(parts, None if takes_any_model else self.model_identity.facts)
-        return copies
-
-    def _load(self, pool: WorkerPool, assignments: list[DeviceAssignment]) -> None:
-        """Start the workers and have them load the model, which determines the identity of the new rows."""
-        started = time.monotonic()
-        model_identity = self.model_identity
-        self._say_loading(assignments)
-
-        def load_for(assignment: DeviceAssignment) -> Load:
-            return Load(model_identity.load_config, assignment.memory_sharers)
-
-        def identify(numerics: Facts) -> Identity:
-            model_identity.check_files_unchanged()
-            return Identity(dict(model_identity.facts), numerics)
-
-        try:
-            native_precision = pool.start(meanwhile=PartWriter.warm_up)
-            model_identity.facts["precision"] = model_identity.facts["precision"] or native_precision
-            self.identity = pool.load(load_for, identify)[0]
-        finally:
-            self.summary.load_s += time.monotonic() - started
-        self.summary.fingerprint = self.identity.fingerprint
-        previous = model_identity.previous
-        changes = differences(previous.numerics, self.identity.numerics) if previous else []
-        if changes:
-            console.say(f"new rows may differ from stored ones in rounding, because of: {', '.join(changes)}")
-
-    def _say_loading(self, assignments: list[DeviceAssignment]) -> None:
-        engine = spec_of(self.job.engine)
-        with_engine = "" if engine.runs_own_networks else f" with {engine.title}"
-        num_gpus = len(assignments) * (self.job.gpus_per_worker or 1)
-        where = f"{num_gpus} GPU(s)" if assignments[0].gpu else f"the CPU ({len(assignments)} worker(s))"
-        console.say(f"loading {self.job.model}{with_engine} on {where}")
+    def _prepare_writing(self, workers: ModelWorkers) -> _Writing:
+        view = self.state.own
+        recorder = Recorder(self.state, view, self.plan, self.heartbeat, self.summary, self.signals)
+        answerer = Answerer(self.state, view, workers, recorder, self.summary)
+        return _Writing(recorder, answerer, answerer.find_copies(self.to_answer))
 
     def _create_folder(self) -> None:
         """Create the output folder. It will hold the manifest's data, so only the manifest's readers may read it."""
@@ -281,59 +245,3 @@ class _Run:
         self.folder.success.clear()
         self.state.indexer.keep()
         return True
-
-    def _compute(self, to_compute: np.ndarray, repeats: Repeats, pool: WorkerPool, num_workers: int) -> None:
-        strategies = self._strategies_for(to_compute, pool, num_workers)
-        dispatcher = Dispatcher(self.index, self.recorder, repeats, self.identity, strategies)
-        if not self.job.sample:  # --sample times its rows, so it computes them all.
-            to_compute = dispatcher.store_sampled(to_compute)
-        self.summary.count_trials(strategies.remaining_answers())
-        started = time.monotonic()
-        dispatcher.compute(to_compute, pool, num_workers, self.summary)
-        self.summary.answer_s = time.monotonic() - started
-
-    def _strategies_for(self, to_compute: np.ndarray, pool: WorkerPool, num_workers: int) -> Strategies:
-        """Return the strategies that these requests need, after choosing those that the output does not hold yet."""
-        strategies = Strategies(self.folder, self.model_identity.facts)
-        missing_keys = strategies.load(self.index, to_compute)
-        if missing_keys:
-            console.say(f"choosing how to ask {len(missing_keys):,} question(s), on a sample of the rows")
-            is_whole = len(self.index.entries) == self.index.num_requests
-            meanwhile = self.recorder.flush_and_check_signals
-            strategies.choose(
-                missing_keys,
-                whole_index=self.index if is_whole else self.state.indexer.index(WHOLE),
-                ask=lambda queries: answer_trials(queries, pool, num_workers, meanwhile),
-            )
-            self.state.indexer.keep()
-        if strategies.are_outgrown(self.index):
-            console.say(
-                "this output chose how to ask on a much smaller table; for better and cheaper labels, give a new "
-                "--output"
-            )
-        engine = spec_of(self.job.engine)
-        if strategies.need_hidden_states and not engine.runs_own_networks:
-            raise Refusal(
-                f"the strategy in {self.folder.path} reads hidden states, which {engine.title} does not show; leave "
-                "out --engine, or give another --output"
-            )
-        return strategies
-
-    def _answer_repeats(self, repeats: Repeats, to_answer: np.ndarray) -> None:
-        """Give each repeated request the answer or the error that its first occurrence got in this run."""
-        if not repeats.is_later.any():
-            return
-        writer = self.recorder.writer
-        writer.flush()
-        self.recorder.copy(self._find_copies(repeats.is_later, writer.written), to_answer)
-        # Error rows are not copied, so build new ones for the repeats that are still unanswered.
-        for places, requests in self.index.request_batches(repeats.is_later & to_answer):
-            errors = enumerate(map(repeats.error_of, requests.request_hashes))
-            error_by_row = {row: error for row, error in errors if error}
-            if error_by_row:
-                assert self.identity is not None
-                rows = list(error_by_row)
-                outcomes = OutcomeBatch.of_outcomes(list(error_by_row.values()))
-                self.recorder.store(places[rows].tolist(), requests.take(rows), outcomes, self.identity)
-                to_answer[places[rows]] = False
-            self.recorder.flush_and_check_signals()

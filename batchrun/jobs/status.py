@@ -15,7 +15,7 @@ from batchrun.jobs import console, records
 from batchrun.jobs.command_line import arguments_for, shell_word
 from batchrun.jobs.gaps import incomplete_reason
 from batchrun.jobs.job import Job
-from batchrun.jobs.plan import Plan, make_plan, plan_as_last_run
+from batchrun.jobs.plan import Plan, plan_as_last_run, plan_for_model
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.resume.model_identity import ModelIdentity
 from batchrun.jobs.slurm.tasks import stored_array
@@ -38,9 +38,9 @@ def job_status(job: Job, num_shards: int | None, with_model: bool) -> dict[str, 
     for damage in damaged_parts:
         console.warn(str(damage))
     if with_model:
-        plan = make_plan(folder, manifest_index, stored, ModelIdentity(job, folder, stored).accepted(stored))
+        plan = plan_for_model(folder, manifest_index, stored, job, ModelIdentity(job, folder, stored).current_facts())
     else:
-        plan = plan_as_last_run(folder, manifest_index, stored, job.on_mismatch)
+        plan = plan_as_last_run(folder, manifest_index, stored, job)
 
     masks = _masks_of_counts(plan)
     has_replaced_rows = len(stored.replaced) > 0
@@ -136,7 +136,7 @@ def _effect_of_upgrade(job: Job, folder: OutputFolder, stored: StoredIndex, num_
         index = Indexer(job_with_current_rules, warn=lambda warning: None).index(WHOLE)
     except Refusal as refusal:
         return f"this release would refuse a further run: {refusal}"
-    plan = plan_as_last_run(folder, index, stored, job.on_mismatch)
+    plan = plan_as_last_run(folder, index, stored, job)
     num_changed = int(plan.needs_answer.sum()) - num_to_answer
     if num_changed <= 0:
         return None

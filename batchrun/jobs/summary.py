@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from batchrun.core.columns import column_of, has_value
@@ -12,12 +13,16 @@ from batchrun.core.outcome_batch import OutcomeBatch
 from batchrun.core.requests import Answer
 from batchrun.io.result_batch import ResultBatch
 from batchrun.jobs.label_counts import LabelCounts
+from batchrun.jobs.student_accounts import Account
 
 # A decision is a question that the model answers by choosing an option's letter. Its "mass" is the total probability
 # of those letters. A mass below this value suggests that the model wanted to write something else.
 LOW_MASS = 0.5
 _LOW_MASS_SHARE = 0.1  # Warn if more than this fraction of the decisions have a low mass.
 _ERRORS_SHOWN = 3
+# The summary of a job that reaches both of these mentions --agreement.
+_LONG_JOB_SECONDS = 600
+_LONG_JOB_REQUESTS = 2000
 _JSON_KEYS = (
     "requests",
     "computed",
@@ -65,11 +70,14 @@ class Summary:
     whole_requests: int = 0  # With --sample, the number of requests in the whole job. Otherwise it is 0.
     answer_s: float = 0.0  # The part of `run_s` in which workers were answering.
     labels: LabelCounts = field(default_factory=LabelCounts)  # These include the rows that were already stored.
+    for_other_shards: int = 0  # The part of `computed` that taught a student, and lies outside this run's shard.
+    students: dict[str, Account] = field(default_factory=dict)  # By question id, for those that have a promise.
+    could_have_student: bool = False
 
     @property
     def num_done(self) -> int:
         """The number of requests that have a row."""
-        return self.skipped + self.computed
+        return self.skipped + self.computed - self.for_other_shards
 
     @property
     def estimated_s(self) -> float | None:
@@ -126,6 +134,8 @@ class Summary:
         """Return what --json prints."""
         values = {name: getattr(self, name) for name in _JSON_KEYS}
         values["questions"] = self.labels.as_json()
+        if self.students:
+            values["students"] = msgspec.to_builtins(self.students)
         if self.whole_requests:
             values["estimated_s"] = self.estimated_s
         return {name: round(value, 3) if isinstance(value, float) else value for name, value in values.items()}
@@ -134,6 +144,7 @@ class Summary:
         """Yield the lines for the log."""
         yield from self._lines_on_work()
         yield from self.labels.lines()
+        yield from self._lines_on_students()
         yield from self._lines_on_problems()
         if self.estimated_s:
             duration = timedelta(seconds=round(self.estimated_s))
@@ -147,8 +158,9 @@ class Summary:
     def _lines_on_work(self) -> Iterator[str]:
         updated = f" ({self.metadata_updates:,} with new metadata)" if self.metadata_updates else ""
         copied = f"{self.copied:,} copied from equal requests, " if self.copied else ""
+        for_others = f" ({self.for_other_shards:,} for other shards)" if self.for_other_shards else ""
         yield (
-            f"{self.requests:,} requests: {self.computed:,} computed, {copied}"
+            f"{self.requests:,} requests: {self.computed:,} computed{for_others}, {copied}"
             f"{self.skipped - self.copied:,} already done{updated}, {self.errors:,} with errors"
         )
         if self.left_out:
@@ -165,6 +177,15 @@ class Summary:
             )
         if self.drafted_tokens:
             yield f"{self.accepted_tokens:,} of {self.drafted_tokens:,} drafted tokens were accepted"
+
+    def _lines_on_students(self) -> Iterator[str]:
+        for question_id, account in self.students.items():
+            first_line, *other_lines = account.lines()
+            yield f"question '{question_id}': {first_line}" if question_id else first_line
+            yield from (f"  {line}" for line in other_lines)
+        is_long = (self.estimated_s or self.run_s) >= _LONG_JOB_SECONDS
+        if self.could_have_student and is_long and (self.whole_requests or self.requests) >= _LONG_JOB_REQUESTS:
+            yield "with --agreement 0.95, a far cheaper student would answer the easy rows of a job like this"
 
     def _lines_on_problems(self) -> Iterator[str]:
         if self.sanitized_logits:

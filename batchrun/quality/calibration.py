@@ -50,6 +50,7 @@ class Fit(msgspec.Struct):
     witnesses: list[Witness]  # A sample of the gold rows, with some from every question.
     rows_needed: int | None = None  # The number of gold rows needed to find a threshold, if every answer is correct.
     with_prior: list[str | None] = []  # The ids of the questions that had a batch prior (`priors.py`) when fitted.
+    cohorts: list[str] = []  # The ids of the tests under which students had answered rows of its questions.
 
 
 class Calibration(msgspec.Struct):

@@ -21,7 +21,7 @@ from batchrun.quality.metrics import interval
 # The number of standard errors by which a strategy must trail the leader to be dropped.
 _LEAD_TO_DROP = 2.0
 _LEAD_TO_DROP_EXPENSIVE = 1.0
-_KEYS_THAT_ASK_NOTHING = ("gold", "where", "id")
+_KEYS_THAT_ASK_NOTHING = ("gold", "where", "id", "agreement", "recall", "precision")
 
 
 class Score(msgspec.Struct):

@@ -108,7 +108,7 @@ def _find_changes(results: Results, given: Mapping[str, Any]) -> _Changes:
         console.say(f"the rows are judged as they were stored, since their manifest cannot be read: {error}")
         return _no_changes(num_rows)
 
-    plan = plan_as_last_run(results.folder, index, results.stored, job.on_mismatch)
+    plan = plan_as_last_run(results.folder, index, results.stored, job)
     is_stale = np.ones(num_rows, bool)
     # `plan.places` has the place of each request's stored row, or -1 if it has none.
     is_stale[plan.places[~plan.needs_answer]] = False

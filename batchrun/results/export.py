@@ -169,7 +169,7 @@ def _wide_content(source: _Source, job: Job, target: Path | None, shape: Shape) 
     # If writing a temporary file fails, the message should point to the disk that the file is on.
     name_in_errors = target if target and scratch else f"a temporary file in {tempfile.gettempdir()}"
     with explaining_errors(name_in_errors):
-        wide = WideTable(source.results, index, job.on_mismatch, source.corrections, scratch, source.overlay)
+        wide = WideTable(source.results, index, job, source.corrections, scratch, source.overlay)
     if wide.num_unanswered:
         console.warn(f"{wide.num_unanswered:,} requests have no current answer, and are marked so in the error columns")
     if not shape.review:

@@ -99,6 +99,7 @@ def calibrate_output(
     if tuned_ids:
         console.say("the gold rows that `tune` had count too, by predictions that were not fitted on them")
     _require_gold(questions, gold, folder)
+    results.students.refuse_unrepresented(questions)
     with results.index_on_disk():  # Fitting makes several arrays over all rows.
         fitted = calibration.calibrate(questions, precision, held_out, confidence)
     for fit in fitted.fits:

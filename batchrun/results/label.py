@@ -100,7 +100,7 @@ def _run_for_answers(private_job: Job, copies: _Copies) -> pa.Table:
     index = Indexer(private_job).index(WHOLE)
     results = Results(folder, task=private_job.task)
     # The wide table has one row per input row. `wide.added` is the schema of its answer columns.
-    wide = WideTable(results, index, job.on_mismatch, results.corrections(), scratch=None)
+    wide = WideTable(results, index, job, results.corrections(), scratch=None)
     is_partial = job.limit or job.sample or shard.count > 1  # Such a run leaves rows unanswered by design.
     if wide.num_unanswered and not is_partial:
         raise Refusal(

@@ -79,7 +79,7 @@ def _write_table(table_folder: Path, *, folder: OutputFolder, job: Job, manifest
 
     output = folder.path.resolve()
     results = Results(folder, warns=False)
-    wide = WideTable(results, scan_unique(manifest), job.on_mismatch, results.corrections(), table_folder)
+    wide = WideTable(results, scan_unique(manifest), job, results.corrections(), table_folder)
     if by_sample:
         schema, tables = wide.by_sample()
     else:

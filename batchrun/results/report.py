@@ -3,6 +3,7 @@
 An "output" is a job's results folder, and the manifest is its input file. A gold label is a row's known right answer.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,10 @@ from batchrun.core.shards import WHOLE
 from batchrun.io.folder import OutputFolder
 from batchrun.io.keys import keys_for, look_up
 from batchrun.jobs import console, records
+from batchrun.jobs.cohorts import read_register, standing_of
+from batchrun.jobs.promises import promises_of
 from batchrun.jobs.resume.indexing import Indexer
+from batchrun.jobs.student_accounts import Account, accounts_of
 from batchrun.manifests.hashes import known_hashes
 from batchrun.quality.gold import GoldReader
 from batchrun.quality.tally import Tally
@@ -56,6 +60,7 @@ def write_report(
         "models": results.model_names(),
         "identities": folder.identities(),
         "tuning": tuning_of(results),
+        "students": _student_accounts(folder, tally),
     }
     # Doubts are the least confident rows. Disputes are those that most confidently disagree with the gold label.
     listed_rows = {"doubts": tally.doubts(questions), "disputes": tally.disputes(questions)}
@@ -77,6 +82,26 @@ def write_report(
     outputs_shown = [folder, other] if other else [folder]
     with exporting(target, outputs_shown) as file:
         file.write(html.encode(errors="replace"))
+
+
+def _student_accounts(folder: OutputFolder, tally: Tally) -> dict[str, Account]:
+    """Return the account of each question that the latest run promised something about."""
+    register = read_register(folder)
+    try:
+        job = records.last_job(folder, {}) if register else None
+        if job is None or register is None:
+            return {}
+        index = Indexer(job).index(WHOLE)
+    except JobError as error:
+        console.warn(f"the report will not show what was promised of the students: {error}")
+        return {}
+    standing = standing_of(folder, register, job, index, register.model)
+    student_rows = Counter[str]()
+    for identity in folder.identities_of(tally.fingerprints):
+        if identity.student and identity.student["cohort"] in standing.members:
+            student_rows[identity.student["question"] or ""] += tally.fingerprints[identity.fingerprint]
+    rows = {question_id or "": count for question_id, count in tally.decision_counts.items()}
+    return accounts_of(promises_of(job, index.questions), job.confidence, standing, rows, student_rows)
 
 
 def _input_excerpts(folder: OutputFolder, hash_prefixes: dict[RowKey, str]) -> dict[RowKey, str]:

@@ -34,6 +34,7 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.targets import check_target, followed
 from batchrun.quality.calibration import Calibration, Corrections, Fit
 from batchrun.quality.priors import Priors
+from batchrun.results.students import StudentRows
 from batchrun.results.witnesses import witnesses_hold
 
 RowKey = tuple[str, str | None]  # A row's id and its question id.
@@ -77,6 +78,9 @@ class Results:
             name = model_path.name if model_path.is_absolute() else run.job.model
             for fingerprint in run.fingerprints:
                 names[fingerprint] = name
+        for identity in self.folder.identities_of(names):
+            if identity.student:
+                names[identity.fingerprint] = f"a student of {names[identity.fingerprint]}"
         return names
 
     def origins(self, keys: list[RowKey]) -> list[Origin]:
@@ -153,6 +157,7 @@ class Results:
         """
         for fit in calibration.fits:
             fit.with_prior = self._questions_with_prior(fit)
+            fit.cohorts = self.students.cohorts_of(fit.question_ids)
             # A witness is (id, question id, hash prefix, fingerprint). The last two are filled in here.
             keys = [(request_id, question_id) for request_id, question_id, _, _ in fit.witnesses]
             fit.witnesses = [(*key, *origin) for key, origin in zip(keys, self.origins(keys), strict=True)]
@@ -175,8 +180,14 @@ class Results:
         return calibration.by_question()
 
     def _still_holds(self, fit: Fit) -> bool:
-        """Return whether the answers, and the use of batch priors, are what they were when the fit was made."""
-        return witnesses_hold(fit, self.folder, self.stored) and fit.with_prior == self._questions_with_prior(fit)
+        """Return whether the answers, the students and the batch priors are those that the fit was made with."""
+        has_same_students = fit.cohorts == self.students.cohorts_of(fit.question_ids)
+        has_same_priors = fit.with_prior == self._questions_with_prior(fit)
+        return has_same_students and has_same_priors and witnesses_hold(fit, self.folder, self.stored)
+
+    @property
+    def students(self) -> StudentRows:
+        return StudentRows(self.folder, self.stored)
 
     def _questions_with_prior(self, fit: Fit) -> list[str | None]:
         return [question_id for question_id in fit.question_ids if question_id in self.priors.question_ids]

@@ -59,6 +59,6 @@ def _stale_keys(results: Results) -> np.ndarray:
     except JobError:
         # The manifest cannot be read. Export the rows anyway, as `Results` has already warned that some may be stale.
         return no_keys
-    plan = plan_as_last_run(results.folder, index, results.stored, job.on_mismatch)
+    plan = plan_as_last_run(results.folder, index, results.stored, job)
     is_stored = plan.places >= 0  # `places` is -1 for a request that has no stored row.
     return np.sort(index.entries["key"][is_stored & plan.needs_answer])

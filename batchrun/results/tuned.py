@@ -57,6 +57,11 @@ def add_held_out(results: Results, questions: GradedQuestions) -> list[str | Non
                 f"the gold rows of `tune` are not used for '{compared.id}': the run had other flags or weights"
             )
             continue
+        if results.students.cohorts_of([compared.id]):
+            console.warn(
+                f"the gold rows of `tune` are not used for '{compared.id}': a student has answered its rows too"
+            )
+            continue
         question = questions.get(compared.id, GradedQuestion())
         if held_out.is_of_probe:  # The rows that a probe was fitted on are never graded, so none counts twice.
             question.decisions += _blocks_of(compared.id, held_out)

@@ -18,6 +18,7 @@ import pyarrow as pa
 from batchrun.core.columns import grouped
 from batchrun.core.errors import Refusal
 from batchrun.io.tables import Cursor, Sorter, in_batches
+from batchrun.jobs.job import Job
 from batchrun.jobs.plan import plan_as_last_run
 from batchrun.manifests.catalogue import MAX_QUESTIONS
 from batchrun.manifests.index import ManifestIndex
@@ -42,6 +43,7 @@ _ANSWER_DEPENDENT_CELLS = (
     "score",
     "embeddings",
     "review_reason",
+    "student",
 )
 
 
@@ -61,7 +63,7 @@ class WideTable:
         self,
         results: Results,
         index: ManifestIndex,
-        on_mismatch: str,
+        job: Job,
         corrections: Corrections,
         scratch: Path | None,
         overlay: OtherAnswers | None = None,
@@ -85,7 +87,7 @@ class WideTable:
                 question.cell_names.add("answered_by")
                 question.has_mixed_schemas = True
 
-        ranks = self._match_with_stored_rows(results, on_mismatch)
+        ranks = self._match_with_stored_rows(results, job)
         self._sorter = Sorter(len(index.entries), results.stored.size, scratch)
         self._sort_cells(results, ranks)
 
@@ -110,12 +112,12 @@ class WideTable:
         """Return a question's column names, keyed by content: a cell name such as "label", or a JSON property path."""
         return self._questions_by_id[question_id].names
 
-    def _match_with_stored_rows(self, results: Results, on_mismatch: str) -> np.ndarray:
+    def _match_with_stored_rows(self, results: Results, job: Job) -> np.ndarray:
         """Note which requests lack an answer or have an error, and return the rank of each current stored row.
 
         A row's rank is the position in the index of the request that it answers, or -1 if it answers none.
         """
-        plan = plan_as_last_run(results.folder, self._index, results.stored, on_mismatch)
+        plan = plan_as_last_run(results.folder, self._index, results.stored, job)
         self._is_answered = ~plan.needs_answer
         self.num_unanswered = int(plan.needs_answer.sum())
 

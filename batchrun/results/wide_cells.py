@@ -30,6 +30,7 @@ _STANDARD_CELL_TYPES = {
     "chunk": pa.int32(),  # The chunk of a long document that decided the answer.
     "needs_review": pa.bool_(),
     "review_reason": pa.string(),
+    "student": pa.string(),
     "reasoning": pa.string(),
     "answered_by": pa.string(),  # With --overlay, the output folder that the answer came from.
     "error": pa.string(),
@@ -56,6 +57,7 @@ _STANDARD_SOURCE_COLUMNS = (
     "sample_reasonings",
     "score",
     "review_reason",
+    "student",
     "embeddings",
 )
 

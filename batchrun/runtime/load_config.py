@@ -33,6 +33,8 @@ class LoadConfig:
     keeps_first_pass: bool = False
     # Whether documents stay in the KV cache after their requests finish, so that later requests can reuse them.
     keeps_documents: bool = False
+    # Whether the tokens that all prompts of a question start with stay there too, even while the engine is idle.
+    keeps_openings: bool = False
     # The draft model for speculative decoding. Its `folder` may instead be the path of one file of draft heads.
     draft: Checkpoint | None = None
     # The depths at which the drafter reads the main model's hidden states.

@@ -20,6 +20,7 @@ from batchrun.core.kinds import ENCODER_KINDS
 from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import Settings
 from batchrun.manifests.record import Fields, folded
+from batchrun.tasks.promises import PROMISE_KEYS, check_promised_options, promise_value
 from batchrun.tasks.settings import absolute_path, may_take_path, setting_value
 from batchrun.tasks.syntax import Bare, as_text, as_typed, read_file
 from batchrun.tasks.task import QUESTION_KEYS, TASK_KEYS, ExampleFile, Question, Task, place_of
@@ -53,7 +54,7 @@ def checked_task(content: Any, where: str, folder: Path) -> Task:
             f"{where} must hold keys and values, like 'document:' and 'questions:'; `batchrun init` writes one"
         )
     keys = _known_keys(content, _KEYS_OF_A_TASK, where)
-    top_level_question = {key: keys.pop(key) for key in QUESTION_KEYS if key in keys}
+    top_level_question = {key: keys.pop(key) for key in QUESTION_KEYS if _is_of_question(key, keys)}
     listed_questions = keys.pop("questions", None)
     if top_level_question and listed_questions is not None:
         first_key = next(iter(top_level_question))
@@ -75,6 +76,13 @@ def checked_task(content: Any, where: str, folder: Path) -> Task:
     task = Task(**task_fields, folder=str(folder), settings=settings, questions=questions)
     _refuse_unseen_document(task, where)
     return task
+
+
+def _is_of_question(key: str, top_level_keys: Fields) -> bool:
+    """Return whether the top level has this key of a question. Two such keys are also names of the job's settings."""
+    if key == "precision":  # `precision: bf16` is the job's, and `precision: {spam: 0.9}` is a question's.
+        return isinstance(top_level_keys.get(key), Mapping)
+    return key in top_level_keys and key != "agreement"
 
 
 def content_for_folder(task: Task, folder: Path) -> Fields:
@@ -205,7 +213,9 @@ def _checked_question(written: Any, where: str, folder: Path) -> Question:
             values[key] = _question_value(key, value, where, folder)
         else:
             settings[key] = setting_value(OPTIONS[key], value, folder)
-    return Question(**values, settings=settings)
+    question = Question(**values, settings=settings)
+    check_promised_options(question, where)
+    return question
 
 
 def _refuse_conflicting_keys(keys: Fields, where: str) -> None:
@@ -232,6 +242,8 @@ def _question_value(key: str, written: Any, where: str, folder: Path) -> Any:
         return _examples(written, where, folder)
     if key == "choices":
         return _choices(written, where)
+    if key in PROMISE_KEYS:
+        return promise_value(key, written, where)
     if key == "head":
         return absolute_path(folder, _text(written, key, where))
     if key == "prior" and written not in ("batch", "none"):

@@ -45,6 +45,10 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
     examples: list[Fields] | ExampleFile | None = None  # Few-shot examples.
     head: str | None = None  # The path of a linear probe that `tune` fitted.
     prior: str | None = None  # "batch" corrects for the model's overall bias towards some options. "none" does not.
+    # These three let a student answer. Each promises a share of agreement with the model: on all rows, or by option.
+    agreement: float | None = None
+    recall: dict[str, float] | None = None
+    precision: dict[str, float] | None = None
     # Request settings for this question alone, keyed by their names in the OPTIONS table. `system` is a template.
     settings: Fields = {}
 

@@ -72,7 +72,7 @@ def warm_client(kind):
 
 def _through_warm_server(command):
     """Return the command with its leading `python -m` replaced by a warm server's client command."""
-    kind = "stand-ins" if command == STAND_IN else "models"
+    kind = "stand-ins" if "benchmarks.stand_in" in command else "models"
     return [*warm_client(kind), *command[len(PYTHON_M) :]]
 
 

@@ -27,6 +27,7 @@ class Heading(StrEnum):
     PROMPTS = "Prompts"
     GENERATION = "Generation"
     DECISIONS = "Decisions"
+    STUDENTS = "Students"
     EMBEDDINGS = "Embeddings"
     DOCUMENTS = "Long documents and PDFs"
     MODEL = "Model"

@@ -22,6 +22,7 @@ from batchrun.core.values import Count, Index, Share
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+PLAIN_STUDENT = "plain"  # The value of --student for the job's own model, without rotations and reasoning.
 DEFAULT_MAX_TOKENS = 4096
 _DEFAULT_KV_BUDGET = 2048
 _DEFAULT_KV_WINDOW = 128
@@ -619,6 +620,26 @@ class JobOptions:
     prune: bool = option(False, "On completion, set aside rows that have left the manifest.", heading=Heading.RESUMING)
     on_mismatch: Literal["refuse", "keep", "recompute"] = option(
         "refuse", "What to do with stored rows of another model or precision.", heading=Heading.RESUMING
+    )
+    agreement: Annotated[float, Meta(gt=0, le=1)] | None = option(
+        None,
+        "Let a cheap student answer easy rows, so that at least this share of the labels equal the model's.",
+        heading=Heading.STUDENTS,
+        wanted="a share above 0 and up to 1, like 0.95",
+    )
+    confidence: Annotated[float, Meta(gt=0, lt=1)] = option(
+        0.95,
+        "The probability with which a question's promises hold.",
+        heading=Heading.STUDENTS,
+        wanted="a probability above 0 and below 1, like 0.95",
+    )
+    student: str | None = option(
+        None,
+        f"An embedding model or a small language model. {PLAIN_STUDENT} is the model without rotations and reasoning.",
+        heading=Heading.STUDENTS,
+        metavar=f"NAME|PATH|{PLAIN_STUDENT}",
+        default_text=f"$BATCHRUN_ENCODER, else {DEFAULT_ENCODER}",
+        check=checks.name_or_path,
     )
 
 

@@ -50,10 +50,10 @@ def conclude(state: JobState) -> None:
         console.say(f"the trial is done, but the job is not complete: {input_gaps}")
         return
 
-    job_digests = {
-        "manifest_sha256": shard_view.index.digest,
-        "settings_sha256": content_hash([job.defaults, job.pdf, state.model_identity.facts, *_task_as_hashed(job)]),
-    }
+    settings = [job.defaults, job.pdf, state.model_identity.facts, *_task_as_hashed(job)]
+    if state.promises:
+        settings += [state.promises, job.confidence, job.student]
+    job_digests = {"manifest_sha256": shard_view.index.digest, "settings_sha256": content_hash(settings)}
     if shard_view.shard.count == 1:
         is_complete = _tidy_and_mark_complete(state, shard_view, job_digests, plan)
     elif _is_marked_complete(state, job_digests) and not job.prune:

@@ -160,7 +160,8 @@ class ModelIdentity:
         if "date" in self.facts:
             self._inheritable_facts.append("date")
 
-        self.previous = folder.identities().get(stored.newest or "")  # The identity of the newest row, if any.
+        newest = folder.identities().get(stored.newest or "")
+        self.previous = replace(newest, student=None) if newest else None  # The model's identity in the newest row.
         self._inherit_facts(self.previous.model if self.previous else folder.pinned(MODEL_IDENTITY_PIN))
 
     @property
@@ -168,13 +169,16 @@ class ModelIdentity:
         """What a worker must load, with the current precision and date. fp32 stands in until a precision is chosen."""
         return replace(self._load_config, precision=self.facts["precision"] or "fp32", date=self.facts.get("date"))
 
-    def accepted(self, stored: StoredIndex) -> np.ndarray:
-        """Return, for each of `stored.fingerprints`, whether rows with that fingerprint count as done."""
+    def current_facts(self) -> Facts:
         if self.facts["precision"] is None:
             # The output was empty when this run began, and the run has loaded no model. Another shard may have
             # pinned a precision since then.
             self._inherit_facts(self._folder.pinned(MODEL_IDENTITY_PIN))
-        return accepted_fingerprints(stored, self._folder.identities(), self.facts, self._job.on_mismatch)
+        return self.facts
+
+    def accepted(self, stored: StoredIndex) -> np.ndarray:
+        """Return, for each of `stored.fingerprints`, whether its rows are of a model that this run accepts."""
+        return accepted_fingerprints(stored, self._folder.identities(), self.current_facts(), self._job.on_mismatch)
 
     def refuse_others(self, keys: np.ndarray, stored: StoredIndex) -> None:
         """Refuse to add to an output that another model wrote. `keys` identify the manifest's requests."""

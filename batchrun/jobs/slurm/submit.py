@@ -97,7 +97,7 @@ def _shards_to_submit(state: JobState, num_shards: int) -> list[int]:
     """Return the shards that have work left and are not in SLURM's queue."""
     job = state.job
     index = state.own.index
-    needs_work = state.plan_to_run().needs_work
+    needs_work = state.plan_to_run(state.own, state.standing()).needs_work
     is_pending = needs_work & state.indexer.wanted(index, job)
     unfinished = np.unique(index.shard_indices(num_shards)[is_pending]).tolist()
 

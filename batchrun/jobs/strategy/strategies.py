@@ -22,7 +22,7 @@ from batchrun.jobs.strategy.sample import Sample, Trial, with_scorer
 from batchrun.jobs.workers.protocol import WorkBatch
 from batchrun.manifests.index import ManifestIndex
 
-_SAMPLE_SEED = -1
+SAMPLE_SEED = -1
 _RECORDS_PER_SAMPLE_ROW = 2  # More records are drawn than are needed, since some are repeats or errors.
 
 Ask = Callable[[list[Query]], list[Outcome]]
@@ -149,7 +149,7 @@ def _sampled_requests(index: ManifestIndex, keys: set[str]) -> dict[str, list[Re
     for number, (_, forms) in enumerate(index.questions.forms()):
         has_key[number] = any(form.strategy_key in keys for form in forms)
     is_candidate = has_key[index.entries["question"]] & ~index.entries["is_bad"]
-    positions = index.sampled_positions(_RECORDS_PER_SAMPLE_ROW * MAX_SAMPLE_ROWS, _SAMPLE_SEED, is_candidate)
+    positions = index.sampled_positions(_RECORDS_PER_SAMPLE_ROW * MAX_SAMPLE_ROWS, SAMPLE_SEED, is_candidate)
     rank_of_position = {position: rank for rank, position in enumerate(positions.tolist())}
 
     sampled = index.requests(is_candidate & np.isin(index.entries["position"], positions))

@@ -108,6 +108,10 @@ class WorkerPool:
         for worker in self._workers:
             worker.process.wait(max(deadline - time.monotonic(), 0))
 
+    @property
+    def num_workers(self) -> int:
+        return len(self._assignments)
+
     def start(self, meanwhile: Callable[[], object] = lambda: None) -> str:
         """Start the processes, and return the fastest precision that all of them support natively.
 
@@ -128,10 +132,20 @@ class WorkerPool:
         `load_for` builds the Load message for a worker. `identify` builds a worker's identity from its numerics: the
         facts that affect rounding, such as the device and the kernels. Both are also used for replacement workers.
         """
+        self.start_loading(load_for, identify)
+        return self.identities()
+
+    def start_loading(
+        self, load_for: Callable[[DeviceAssignment], Load], identify: Callable[[Facts], Identity]
+    ) -> None:
+        """Do as `load` does, without waiting."""
         self._load_for = load_for
         self._identify = identify
         for worker in self._workers:
             worker.process.send(load_for(worker.assignment))
+
+    def identities(self) -> list[Identity]:
+        """Wait until every worker has loaded the model, and return their identities."""
         while not all(worker.identity for worker in self._workers):
             self._listen()
         return [worker.identity for worker in self._workers if worker.identity]

@@ -19,6 +19,7 @@ import numpy as np
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Outcome, Query
 from batchrun.runtime.answers.assembly import AnswerBuilder
+from batchrun.runtime.answers.openings import Openings
 from batchrun.runtime.answers.tasks import Branch, Task
 from batchrun.runtime.kernels.streams import stream_key
 from batchrun.runtime.kinds import after_reasoning, render
@@ -54,6 +55,7 @@ class Branches:
         self._pruner = pruner
         self._adapter_placement = load_config.placement
         self._keeps_documents = load_config.keeps_documents
+        self._openings = Openings() if load_config.keeps_openings else None
         self._constraints = Constraints(renderer)
         options = load_config.options
         self._answers = AnswerBuilder(
@@ -226,6 +228,8 @@ class Branches:
         num_read = len(prompt.scored_ids) or 1  # The number of final prompt tokens whose logits are needed.
         # The number of leading tokens (the document) that stay cached after the branch ends, for later questions.
         num_kept = prompt.prefix_length if self._keeps_documents and not window else 0
+        if self._openings and not (window or origin or generated):
+            num_kept = self._openings.length_in(branch.task, token_ids)
         branch.path = self.scheduler.add(branch, token_ids, room, origin, num_read, unguided_ids, num_kept)
 
     def _leave_tree(self, branch: Branch) -> None:

@@ -36,6 +36,7 @@ class _Description(msgspec.Struct, omit_defaults=True):
     prompt: str
     encoder: ProbeEncoder | None = None
     gamma: float | None = None
+    review_reason: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,7 @@ class ProbeFile:
     # A saved student applies `encoder_weight` [options, centres] to the embedding's Gaussian kernel with these centres.
     centres: np.ndarray | None = None
     gamma: float | None = None
+    review_reason: str | None = None  # A saved student inherits this from the model that taught it.
     # These two are known only for a probe that was read from a file.
     path: str = ""
     sha256: str = ""
@@ -81,7 +83,7 @@ class ProbeFile:
             tensors["encoder_weight"] = np.ascontiguousarray(self.encoder_weight, np.float32)
         if self.centres is not None:
             tensors["centres"] = np.ascontiguousarray(self.centres, np.float32)
-        description = _Description(self.depth, self.model, self.prompt, self.encoder, self.gamma)
+        description = _Description(self.depth, self.model, self.prompt, self.encoder, self.gamma, self.review_reason)
         description_json = msgspec.json.encode(description, order="deterministic").decode()
         return save(tensors, {_METADATA_KEY: description_json})
 
@@ -104,6 +106,7 @@ def read_head(path: str) -> ProbeFile:
                 encoder_weight=file.get_tensor("encoder_weight") if description.encoder else None,
                 centres=file.get_tensor("centres") if description.gamma else None,
                 gamma=description.gamma,
+                review_reason=description.review_reason,
                 path=path,
                 sha256=digest,
             )

@@ -47,6 +47,9 @@ def check_promises(job: Job, questions: Catalogue) -> None:
                 "'prior: batch' changes labels after they are stored, so no agreement with them can be promised; "
                 "remove 'prior' from the task, or leave out the promise"
             )
+        head = job.attachments.heads.get(question_id)
+        if head and head.centres is not None:
+            raise Refusal("a saved student has no model to agree with; leave out the promise, or run the original task")
         for name in _SETTINGS_THAT_NEED_THE_MODEL:
             if job.defaults.get(name):
                 raise Refusal(f"a student's rows would have no {name}; leave that out, or else the promise")

@@ -40,6 +40,7 @@ class Account(msgspec.Struct):
     def lines(self) -> Iterator[str]:
         if self.student is None:
             yield "the model answers every row, since no student would have saved enough under this promise"
+            yield "a weaker promise or a larger table would give a student more room"
             return
         yield f"a student on {self.student} answered {self.student_rows:,} rows, and the model {self.model_rows:,}"
         proven = ", and ".join(map(str, self.bounds))

@@ -36,6 +36,8 @@ def save_student(job: Job, target: Path) -> list[str]:
     if target.suffix.lower() not in (".yaml", ".yml") or is_remote(target):
         raise Refusal(f"--to {target} must be a local file whose name ends in .yaml")
     check_target(target, [job])
+    if target.exists() and not target.read_bytes().startswith(_HEADER.encode()):
+        raise Refusal(f"{target} is not a saved student, and would be lost; name another file, or delete it first")
     target = target.absolute()
     folder = OutputFolder(job.output_path)
     register, cohorts = _students_of(job, folder)
@@ -51,6 +53,7 @@ def save_student(job: Job, target: Path) -> list[str]:
         path = _head_path(target, question_id, content)
         with writing(path, readers) as file:
             file.write(content)
+        console.say(f"the student is {path.name}; keep it beside the task")
         questions[question_id] = task.questions[question_id].replace(head=str(path))
     # The task is written last, so an earlier one stays whole if this fails.
     written = content_for_folder(task.replace(questions=questions), target.parent)
@@ -115,6 +118,7 @@ def _head_of(folder: OutputFolder, cohort: Cohort, encoder: ProbeEncoder, prompt
         encoder_weight=student.weight,
         centres=student.examples.features,
         gamma=student.gamma,
+        review_reason=cohort.review_reason,
     )
     return head.encode()
 

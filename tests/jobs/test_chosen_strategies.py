@@ -62,6 +62,9 @@ def test_the_rows_of_a_model_that_cannot_do_the_task_need_review(finished):
     for row in map(json.loads, wide):
         assert row["q_needs_review"] is True
         assert "batchrun tune" in row["q_review_reason"]
+    page = finished.output.with_suffix(".html")
+    run_command("report", "--output", finished.output, "--to", page)
+    assert f"<b>{NUM_ROWS}</b>marked for review" in page.read_text()
 
 
 def test_the_summary_counts_the_tokens_that_choosing_took(finished):

@@ -38,6 +38,11 @@ def test_a_saved_student_labels_another_table_alone_and_promises_nothing(tmp_pat
     job = taught_job(tmp_path, teacher, encoders.save_embedder(tmp_path / "encoder"))
     saved = tmp_path / "elsewhere" / "student.yaml"
     saved.parent.mkdir()
+    saved.write_text("typed by a person")
+    assert "would be lost" in run_command("save-student", "--output", job.output, "--to", saved, status=2).stderr
+    saved.unlink()
+    register = job.output / "_batchrun" / "pins" / "students.json"
+    register.write_text(register.read_text().replace('"review_reason": null', '"review_reason": "a weak model"'))
     run_command("save-student", "--output", job.output, "--to", saved)
     assert "no promise" in saved.read_text()
     assert str(teacher) not in saved.read_text()
@@ -45,7 +50,9 @@ def test_a_saved_student_labels_another_table_alone_and_promises_nothing(tmp_pat
     other = write_jsonl(tmp_path / "other.jsonl", [{"id": number, "text": text} for number, text in enumerate(TEXTS)])
     assert "no promise of agreement holds" in run_command("--manifest", other, "--task", saved).stderr
     rows = [json.loads(line) for line in run_command("export", "--manifest", other).stdout.splitlines()]
-    assert [row["status"] for row in rows] == ["ok"] * len(TEXTS)
+    assert [(row["status"], row["review_reason"]) for row in rows] == [("ok", "a weak model")] * len(TEXTS)
+    refused = run_command("--manifest", other, "--task", saved, "--agreement", 0.9, status=2)
+    assert "no model to agree with" in refused.stderr
     first_rows = job.rows()
     for row in rows:
         first = first_rows[row["id"], "q"]

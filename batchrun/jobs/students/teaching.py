@@ -89,6 +89,7 @@ class Teaching:
         self._recorder = recorder
         self._answers = answers
         self._asking_seconds = 0.0
+        self._num_rounds = 0
 
     def run(self, untested: dict[str, np.ndarray]) -> None:
         """Teach the `untested_places`."""
@@ -204,10 +205,12 @@ class Teaching:
 
     def _ask_model(self, places: np.ndarray) -> None:
         started = time.monotonic()
+        self._num_rounds += 1
         to_answer = np.zeros(len(self._index.entries), bool)
         to_answer[places] = self._answers.are_missing(places)
         if to_answer.any():
-            console.say(f"the model answers {int(to_answer.sum()):,} rows to teach and test the student")
+            num_rows = int(to_answer.sum())
+            console.say(f"the model answers {num_rows:,} rows to teach and test the student (round {self._num_rounds})")
             self._recorder.writer.flush()
             self._recorder.copy(self._answerer.find_copies(to_answer), to_answer)
             self._answerer.compute(to_answer)

@@ -220,7 +220,7 @@ class Course:
             if prospect.rows_saved < rows_saved + test_rows / 2 or not self._pays(prospect.rows_saved):
                 break
             test_rows = prospect.test_rows
-        is_worth_reading = taken_share > table.reading_cost
+        is_worth_reading = taken_share > table.reading_cost + _MIN_SAVED_SHARE
         return Graduation(student, bounds if is_worth_reading else (), len(rows))
 
 

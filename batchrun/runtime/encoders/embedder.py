@@ -133,7 +133,8 @@ class Embedder(Encoder):
         if query.head:
             probe = self._probes[query.head.sha256 or ""]
             reading = Reading(probe.logits_of_embedding(vectors[0]).tolist())
-            return implementation_of(query).columns(query, [reading]) | {"strategy": probe.strategy}
+            decision = implementation_of(query).columns(query, [reading])
+            return decision | {"strategy": probe.strategy, "review_reason": probe.review_reason}
         columns: Columns = {}
         if query.texts:
             columns["embeddings"] = [vector.tolist() for vector in vectors]

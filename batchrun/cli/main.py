@@ -15,6 +15,7 @@ from batchrun.cli.evaluate import evaluate
 from batchrun.cli.export import export
 from batchrun.cli.init import init
 from batchrun.cli.kv_stats import kv_stats
+from batchrun.cli.lm_eval import lm_eval
 from batchrun.cli.options import with_each_manifest_flagged
 from batchrun.cli.render import render
 from batchrun.cli.report import report
@@ -41,6 +42,7 @@ _COMMANDS = [
     evaluate,
     calibrate,
     report,
+    lm_eval,
     tune,
     save_student,
     doctor,

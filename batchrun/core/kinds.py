@@ -7,6 +7,7 @@ To add a kind, give it an entry in `KINDS` and write its class in `runtime/kinds
 needs a line in `io/schema.py`, and a field of `Answer` in `core/requests.py`.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +18,12 @@ from batchrun.core.settings.table import DEFAULT_ENCODER, options_in
 GENERATION = "generation"
 DECISION = "decision"
 EMBEDDING = "embedding"
+LOGLIKELIHOOD = "loglikelihood"
+PERPLEXITY = "perplexity"
 
 CLASSIFIER = "classifier"  # The key of a decision that a classifier, a reranker or a reward model makes.
-ENCODER_KINDS = (EMBEDDING, CLASSIFIER)  # A record or a task's question asks for one of these with its `type`.
+ECHO = "echo"  # The key of a generation of no tokens, which only scores its prompt.
+ENCODER_KINDS = (EMBEDDING, CLASSIFIER)
 
 # The fields of a record that go into the prompt.
 INPUT_FIELDS = ("prompt", "messages", "prompt_token_ids", "document", "document_path", "question", "choices")
@@ -33,9 +37,13 @@ class RequestKind:
     # The class that makes its prompts and its answer, as "module:Class". Only an engine imports it. It is None for
     # the kinds that an encoder answers (`runtime/encoders/`).
     implementation: str | None
-    # Whether a record selects this kind explicitly by its key in `KINDS`, as in {"kind": "KEY"}. Otherwise the kind
+    # Whether a record selects this kind explicitly by its key in `KINDS`, as its `kind` or `type`. Otherwise the kind
     # is inferred from the record's fields: see `kind_asked_by` and `Query.kind`.
     is_named: bool = True
+    # The first format of results that had it. In an output begun before that, its key is the user's own data.
+    first_format: int = 1
+    # The fields that only a record of this kind has. In any other, they are the user's own columns.
+    own_fields: tuple[str, ...] = ()
     # The INPUT_FIELDS that it accepts. A record that selects the kind explicitly and has any other gets an error.
     inputs: Collection[str]
     # The names of the settings that affect it. All others are left out of its queries and their hashes.
@@ -103,6 +111,8 @@ KINDS: dict[str, RequestKind] = {
     ),
     EMBEDDING: RequestKind(
         implementation=None,
+        first_format=5,
+        own_fields=("prompt_name", "dimensions"),
         inputs=("prompt", "document", "document_path"),
         settings=settings_for("embedding") | _CUTTING_SETTINGS,
         stored_as=EMBEDDING,
@@ -110,10 +120,36 @@ KINDS: dict[str, RequestKind] = {
     ),
     CLASSIFIER: RequestKind(
         implementation=None,
+        first_format=5,
         inputs=("prompt", "messages", "document", "document_path", "question", "choices"),
         settings=_CUTTING_SETTINGS,
         stored_as=DECISION,
         wide_columns=("label", "confidence"),
+    ),
+    LOGLIKELIHOOD: RequestKind(
+        implementation="batchrun.runtime.kinds.likelihood:LogLikelihood",
+        first_format=7,
+        own_fields=("context", "continuation", "continuation_token_ids"),
+        inputs=("prompt", "messages", "prompt_token_ids", "document", "document_path", "question"),
+        settings=("system", "raw", "chat_template_kwargs", "layout", "logprobs"),
+        stored_as=LOGLIKELIHOOD,
+        wide_columns=("loglikelihood", "is_greedy"),
+    ),
+    PERPLEXITY: RequestKind(
+        implementation="batchrun.runtime.kinds.likelihood:Perplexity",
+        first_format=7,
+        inputs=("document", "document_path", "prompt_token_ids"),
+        settings=("chunk_tokens", "stride", "logprobs"),
+        stored_as=PERPLEXITY,
+        wide_columns=("loglikelihood", "perplexity", "bits_per_byte"),
+    ),
+    ECHO: RequestKind(
+        implementation="batchrun.runtime.kinds.generation:Echo",
+        is_named=False,  # Only a batch line for /v1/completions gives it.
+        inputs=("prompt", "prompt_token_ids"),
+        settings=("system", "raw", "logprobs", "prompt_logprobs"),
+        stored_as=GENERATION,
+        wide_columns=("text", "truncated"),
     ),
 }
 
@@ -132,9 +168,16 @@ def model_mismatch(needed: str | None, loaded: str | None) -> str:
     return f"it needs {titles[needed]}, and the model is {titles[loaded]}; {remedy}"
 
 
-def names_a_kind(value: object) -> bool:
-    """Return whether a record's `kind` field selects a request kind. If not, it is treated as the user's own data."""
-    return type(value) is str and value in KINDS and KINDS[value].is_named
+def kind_named_by(value: object, first_format: float = math.inf) -> str | None:
+    """Return the key of the kind that a `kind` or `type` selects, or None if the value is the user's own data.
+
+    `first_format` is the format in which the job's output was begun.
+    """
+    if type(value) is not str:
+        return None
+    key = value.strip().lower().replace("-", "").replace("_", "")  # So log-likelihood is loglikelihood.
+    kind = KINDS.get(key)
+    return key if kind and kind.is_named and kind.first_format <= first_format else None
 
 
 def kind_asked_by(fields: Mapping[str, Any]) -> RequestKind:

@@ -147,6 +147,10 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     # Set if the job chooses how to ask this question. It is a digest of the question as the task has it.
     strategy_key: str | None = None
     scorer: Scorer | None = None  # What the job has chosen. It is filled in after the request has been hashed.
+    # What a request for a log-likelihood scores. Ids follow `prompt_token_ids`, and text follows any other input.
+    continuation: str | None = None
+    continuation_token_ids: list[int] | None = None
+    echoes: bool = False  # Whether the answer repeats the prompt, for OpenAI's `echo`.
 
     @property
     def kind(self) -> str:
@@ -192,6 +196,8 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         inputs: list[object] = [self.document, images, self.question, self.prompt, self.messages, options]
         if self.prompt_token_ids is not None:  # Not listed otherwise, since linear probes store the other digests.
             inputs.append(self.prompt_token_ids)
+        if self.continuation or self.continuation_token_ids:
+            inputs.append(self.continuation or self.continuation_token_ids)
         return xxh3_64_intdigest(canonical_json(inputs))
 
     @property
@@ -217,7 +223,8 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     def refusal_by(self, encoder_kind: str | None) -> RowError | None:
         """Return why an encoder of this kind, or given None a language model, has no part in answering the query."""
-        if self.head and (self.head.encoder if encoder_kind else True):
+        # A probe's query may need both models: the language model for its hidden states, and its own encoder.
+        if self.head and (encoder_kind is None or self.head.encoder):
             return None
         if self.encoder_kind == encoder_kind:
             return None
@@ -310,6 +317,14 @@ class Answer(msgspec.Struct, gc=False):
     review_reason: str | None = None  # Why the answer cannot be trusted, whatever its confidence.
     student: str | None = None  # The student's model, if a student answered in place of the job's model.
     choices: list[str] | None = None  # A classifier's own labels. Other rows have the choices of their query.
+    loglikelihood: float | None = None  # The sum of the scored tokens' log-probabilities, in nats.
+    is_greedy: bool | None = None  # Whether greedy decoding would write exactly the continuation.
+    scored_tokens: int | None = None
+    scored_bytes: int | None = None  # The length of the scored text in UTF-8.
+    perplexity: float | None = None
+    bits_per_byte: float | None = None
+    prompt_text: str | None = None  # The prompt of a query that `echoes`.
+    prompt_logprobs: list[dict[str, Any]] | None = None
 
 
 Outcome = Answer | RowError

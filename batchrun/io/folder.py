@@ -40,7 +40,7 @@ from batchrun.io.success import SuccessMarker
 _PART_NAME = re.compile(r"(part|merged-\d+)-\d{8}T\d+-.*\.arrow")
 _WRITE_ATTEMPTS = 3
 _LAST_LEGACY_FORMAT = 3  # Format 4 changed some defaults and made input checks stricter. See `OutputAge`.
-_FORMAT_OF_RELEASE = {"0.1.0": 1, "0.2.0": 2, "0.3.0": 3, "0.4.0": 4, "0.5.0": 5}
+_FORMAT_OF_RELEASE = {"0.1.0": 1, "0.2.0": 2, "0.3.0": 3, "0.4.0": 4, "0.5.0": 5, "0.6.0": 6}
 
 
 def is_output(path: Path) -> bool:
@@ -63,7 +63,7 @@ class OutputAge:
 
     has_earlier_defaults: bool = False  # The output was started before format 4, so it keeps the old defaults.
     is_earlier_format: bool = False  # The output has not been upgraded to format 4 yet.
-    is_from_format_5: bool = True  # The output was started in format 5 or later, which chooses how to ask a question.
+    first_format: int = FORMAT_VERSION  # The format in which the output was started.
 
 
 class DamagedPart(JobError):
@@ -157,7 +157,7 @@ class OutputFolder:
         return OutputAge(
             has_earlier_defaults=first_version <= _LAST_LEGACY_FORMAT,
             is_earlier_format=version <= _LAST_LEGACY_FORMAT,
-            is_from_format_5=first_version >= 5,
+            first_format=first_version,
         )
 
     @property

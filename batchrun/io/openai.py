@@ -75,9 +75,12 @@ def _completion_body(row: Row, model: str, tag: str, is_chat: bool) -> Row:
     reasonings = row["sample_reasonings"] or [row["reasoning"]] * len(samples)
     choices = []
     for index, (sample, reasoning) in enumerate(zip(samples, reasonings, strict=True)):
-        choices.append(_choice(index, sample, reasoning, is_chat))
+        choice = _choice(index, sample, reasoning, is_chat)
+        choices.append(choice if is_chat else _with_prompt(choice, row))
     prompt_tokens = row["prompt_tokens"] // len(samples)  # The row counts the prompt once for each sample.
-    return {
+    if row["prompt_logprobs"]:
+        prompt_tokens = len(row["prompt_logprobs"])
+    body = {
         "id": f"chatcmpl-{tag}" if is_chat else f"cmpl-{tag}",
         "object": "chat.completion" if is_chat else "text_completion",
         "created": int(row["created_at"].timestamp()),
@@ -90,6 +93,68 @@ def _completion_body(row: Row, model: str, tag: str, is_chat: bool) -> Row:
             "total_tokens": prompt_tokens + row["generated_tokens"],
         },
     }
+    if is_chat and row["prompt_logprobs"]:
+        body["prompt_logprobs"] = _vllm_prompt_logprobs(row["prompt_logprobs"])
+    return body
+
+
+def _with_prompt(choice: Row, row: Row) -> Row:
+    """Add to a completion's choice what was asked about its prompt: vLLM's `prompt_logprobs`, and OpenAI's `echo`."""
+    prompt_tokens = row["prompt_logprobs"]
+    if prompt_tokens:
+        choice["prompt_logprobs"] = _vllm_prompt_logprobs(prompt_tokens)
+    if row["prompt_text"] is None:
+        return choice
+    choice["text"] = row["prompt_text"] + choice["text"]
+    generated = choice["logprobs"]
+    if generated is None:
+        return choice
+
+    top_logprobs: list[Row | None] = [None]  # Nothing precedes the first token, so it has no probability.
+    for token in prompt_tokens[1:]:
+        top_logprobs.append({token["token"]: token["logprob"]} | _by_text(token["top_logprobs"]))
+    texts = [token["token"] for token in prompt_tokens]
+    prompt_end = len(row["prompt_text"])
+    choice["logprobs"] = {
+        "tokens": texts + generated["tokens"],
+        "token_logprobs": [token["logprob"] for token in prompt_tokens] + generated["token_logprobs"],
+        "top_logprobs": top_logprobs + generated["top_logprobs"],
+        "text_offset": _offsets_in(row["prompt_text"], texts) + [prompt_end + at for at in generated["text_offset"]],
+    }
+    return choice
+
+
+def _offsets_in(text: str, tokens: list[str]) -> list[int]:
+    """Return where each token starts in the text. One that is not in it, such as BOS, takes up no characters."""
+    offsets = []
+    position = 0
+    for token in tokens:
+        # The tokens before this one may have held parts of a character, which they do not spell.
+        while position < len(text) and not text[position].isascii() and "\ufffd" not in token:
+            if text.startswith(token, position):
+                break
+            position += 1
+        offsets.append(position)
+        spelt = token.partition("\ufffd")[0]
+        if text.startswith(spelt, position):
+            position += len(spelt)
+    return offsets
+
+
+def _vllm_prompt_logprobs(prompt_tokens: list[Row]) -> list[Row | None]:
+    """Return, for each token of a prompt, itself and the likeliest ones by their ids."""
+    positions: list[Row | None] = [None]
+    for token in prompt_tokens[1:]:
+        ranked = [(token["rank"], token), *enumerate(token["top_logprobs"], 1)]
+        by_id = {}
+        for rank, candidate in ranked:
+            by_id[str(candidate["token_id"])] = {
+                "logprob": candidate["logprob"],
+                "rank": rank,
+                "decoded_token": candidate["token"],
+            }
+        positions.append(by_id)
+    return positions
 
 
 def _responses_body(row: Row, model: str, tag: str) -> Row:
@@ -165,14 +230,15 @@ def _token_entry(token: str, logprob: float) -> dict[str, Any]:
 
 
 def _text_logprobs(sample: Row) -> Row:
-    top_logprobs = []
-    for top_tokens in sample["top_logprobs"]:
-        # Insert the likeliest token last, so that it wins if two tokens have the same text.
-        top_logprobs.append({top["token"]: top["logprob"] for top in reversed(top_tokens)})
-    token_lengths = [len(token) for token in sample["tokens"]]
+    token_ends = list(accumulate(map(len, sample["tokens"]), initial=0))
     return {
         "tokens": sample["tokens"],
         "token_logprobs": sample["logprobs"],
-        "top_logprobs": top_logprobs,
-        "text_offset": list(accumulate(token_lengths[:-1], initial=0)),
+        "top_logprobs": list(map(_by_text, sample["top_logprobs"])),
+        "text_offset": token_ends[:-1],
     }
+
+
+def _by_text(top_tokens: list[Row]) -> dict[str, float]:
+    """Map each token's text to its log-probability. If two have the same text, the likelier one is kept."""
+    return {top["token"]: top["logprob"] for top in reversed(top_tokens)}

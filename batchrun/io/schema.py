@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 _TOP_TOKEN = pa.struct({"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float32()})
 # The fields that a generation fills when `logprobs` is requested, both in its row and in each of its samples.
@@ -13,6 +13,7 @@ _LOGPROB_FIELDS = {
     "logprobs": pa.list_(pa.float32()),
     "top_logprobs": pa.list_(pa.list_(_TOP_TOKEN)),
 }
+_PROMPT_TOKEN = pa.struct([*_TOP_TOKEN, ("rank", pa.int32()), ("top_logprobs", pa.list_(_TOP_TOKEN))])
 _SAMPLE = {"text": pa.string(), "token_ids": pa.list_(pa.int32()), "finish_reason": pa.string(), **_LOGPROB_FIELDS}
 _EVIDENCE_SPAN = pa.struct({"start": pa.int32(), "end": pa.int32(), "text": pa.string(), "score": pa.float64()})
 _CHUNK = pa.struct({"start": pa.int32(), "end": pa.int32(), "probabilities": pa.list_(pa.float64())})
@@ -78,6 +79,14 @@ SCHEMA = pa.schema(
         "strategy": pa.string(),
         "review_reason": pa.string(),
         "student": pa.string(),
+        "loglikelihood": pa.float64(),
+        "is_greedy": pa.bool_(),
+        "scored_tokens": pa.int32(),
+        "scored_bytes": pa.int32(),
+        "perplexity": pa.float64(),
+        "bits_per_byte": pa.float64(),
+        "prompt_text": pa.string(),
+        "prompt_logprobs": pa.list_(_PROMPT_TOKEN),
     }
 )
 
@@ -92,6 +101,7 @@ EARLIER_SCHEMAS = [
     _schema_up_to("forward_passes"),  # Format 2.
     _schema_up_to("sample_reasonings"),  # Formats 3 and 4.
     _schema_up_to("review_reason"),  # Format 5.
+    _schema_up_to("student"),  # Format 6.
 ]
 
 Row = dict[str, Any]

@@ -72,11 +72,11 @@ class Job(JobOptions):
         reading = self._reading_without_task
         if self.task_content is not None:
             # An adapter was trained on a particular prompt, and --prompt-format gives one.
-            chooses_strategies = reading.is_from_format_5 and not (self.adapter or self.prompt_format)
+            chooses_strategies = reading.first_format >= 5 and not (self.adapter or self.prompt_format)
             return replace(reading, task=FileTask(self.task_content, self.attachments.fields, chooses_strategies))
         columns = Columns(self.id_field, self.document_field)
         if self.questions:
-            return replace(reading, task=FlagTask(columns, read_questions(self.questions)))
+            return replace(reading, task=FlagTask(columns, read_questions(self.questions), reading.first_format))
         if columns == Columns():  # Neither --id-field nor --document-field was given.
             return reading
         return replace(reading, columns=columns)
@@ -85,8 +85,7 @@ class Job(JobOptions):
     def _reading_without_task(self) -> ParseOptions:
         """The options for parsing the manifest, before the task and the id and document columns are added."""
         defaults = self.defaults
-        may_cut_documents = self.task is not None or "long" in defaults
-        if may_cut_documents and self.engine.max_length:
+        if self.engine.max_length:
             # --max-length decides where long documents are cut. That changes the answer, so it goes into the request.
             defaults = {"chunk_tokens": self.engine.max_length} | defaults
 
@@ -106,7 +105,7 @@ class Job(JobOptions):
             encoding=self.encoding,
             header=self.columns,
             table=self.table,
-            is_from_format_5=self.output_age.is_from_format_5,
+            first_format=self.output_age.first_format,
         )
 
     @cached_property

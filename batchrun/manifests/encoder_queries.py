@@ -15,16 +15,13 @@ from batchrun.manifests import reconcile
 from batchrun.manifests.documents import Document
 from batchrun.manifests.record import Fields
 
-# A record may give these only if it asks for an embedding. In any other they are the user's own columns.
-EMBEDDING_FIELDS = ("prompt_name", "dimensions")
-
 
 def encoder_query(fields: Fields, document: Document, settings: Fields) -> Query:
     """Return the query, or raise RowError. `settings` are the request's own on top of the job's defaults."""
     kind = KINDS[fields["kind"]]
     if document.images:
         raise RowError(ErrorCode.UNSUPPORTED, "document", "an encoder takes no images; give text")
-    settings = settings | {name: OPTIONS[name].checked(fields[name]) for name in EMBEDDING_FIELDS if name in fields}
+    settings = settings | {name: OPTIONS[name].checked(fields[name]) for name in kind.own_fields if name in fields}
     settings = {name: value for name, value in settings.items() if name in kind.settings}
     reconcile.for_any_kind(settings, has_document=True, can_be_cut=True)
 

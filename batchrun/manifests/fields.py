@@ -1,7 +1,9 @@
 """Sorts a record's fields into those that batchrun reads and those that pass through as metadata."""
 
+import math
+
 from batchrun.core.errors import ErrorCode, RowError
-from batchrun.core.kinds import INPUT_FIELDS, names_a_kind
+from batchrun.core.kinds import INPUT_FIELDS, kind_named_by
 from batchrun.core.settings.table import RECORD_SETTINGS
 from batchrun.manifests.record import Fields, folded
 
@@ -13,7 +15,9 @@ _MAX_REMEMBERED_NAMES = 10_000  # This bounds the cache, since every record may 
 class FieldSorter:
     """Sorts fields by name, ignoring case. Names are cached, since most records have the same ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_format: float = math.inf) -> None:
+        """`first_format` is the format in which the job's output was begun, which decides the kinds that it has."""
+        self._first_format = first_format
         # Maps a name as written to batchrun's own name for the field, or to "" if the field is metadata.
         self._our_names: dict[str, str] = {}
 
@@ -32,7 +36,13 @@ class FieldSorter:
             name = self._our_names.get(written_name)
             if name is None:
                 name = self._look_up_and_cache(written_name)
-            if not name or (name == "kind" and not names_a_kind(value)):
+            if name == "kind":
+                kind = kind_named_by(value, self._first_format)
+                if kind:
+                    known[name] = kind
+                else:
+                    metadata[written_name] = value
+            elif not name:
                 metadata[written_name] = value
             elif value != value:  # The value is NaN, which pandas writes for a missing value.
                 continue

@@ -10,6 +10,7 @@ that the task filters out gives none. A Refusal, in contrast, stops the whole ru
 A folded name is one that is trimmed and in lower case. An origin is a location for messages, like "a.csv, line 3".
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +34,7 @@ from batchrun.manifests.question_lists import (
     QuestionSorter,
     checked_id,
     error_in_question_list,
+    take_fields_of_kind,
     use_extras,
     with_question_type,
 )
@@ -71,8 +73,8 @@ class ParseOptions:
     # folder and the command only reads it, so that a manifest which they accepted is not refused now.
     earlier_rules: bool = False
     model_name: str = ""  # The job's model. An OpenAI request that has token ids and names another model is an error.
-    # False if the output was started before format 5. A `type` of embedding or classifier is then the user's own data.
-    is_from_format_5: bool = True
+    # The format in which the output was begun. A `type` that names a later kind of request is the user's own data.
+    first_format: float = math.inf
 
 
 class _SharedParts(msgspec.Struct, gc=False):
@@ -106,13 +108,13 @@ class RecordParser:
             reading.model_name,
             reading.earlier_defaults,
             reading.earlier_rules,
-            reading.is_from_format_5,
+            reading.first_format,
         )
         self._advice = Advice(warn)
         self._document_loader = DocumentLoader(reading.pdf)
-        self._field_sorter = FieldSorter()
+        self._field_sorter = FieldSorter(reading.first_format)
         self._question_sorter = QuestionSorter(
-            reading.defaults, reading.earlier_rules, is_of_job=False, knows_encoders=reading.is_from_format_5
+            reading.defaults, reading.earlier_rules, is_of_job=False, first_format=reading.first_format
         )
         self._builder = RequestBuilder(
             content_hash if reading.hashes else _check_hashable,
@@ -168,7 +170,7 @@ class RecordParser:
             common = _SharedParts(request_id, origin, fields, metadata, error, document)
             requests = self._requests_of_own_questions(common)
         else:
-            typed_fields = with_question_type(fields, metadata, self._reading.is_from_format_5)
+            typed_fields = with_question_type(fields, metadata, self._reading.first_format)
             asked = ParsedQuestion(None, typed_fields, {}, metadata, error)
             requests = [builder.build(request_id, origin, asked, document)]
 
@@ -217,6 +219,8 @@ class RecordParser:
         error = shapes.claim(fields, metadata, self._job) or error
         if "model" in metadata and not had_model:  # The conversion found it in the body of an API request.
             self._advice.once("model", origin, "a body's 'model' does not choose the model; --model does")
+        if "questions" not in fields:
+            take_fields_of_kind(fields, metadata, reading.first_format)
         suspects = None  # Suspects are metadata keys that may be meant for the model, such as `passage`.
         if not error and not reading.earlier_rules:
             suspects = adoption.suspects_among(tuple(record))
@@ -311,7 +315,7 @@ class RecordParser:
 
 def _is_about_document(asked: ParsedQuestion) -> bool:
     """Return whether a task's question shows the model the row's document, rather than a prompt or a chat."""
-    return not asked.error and "prompt" not in asked.fields and "messages" not in asked.fields
+    return not asked.error and asked.fields.keys().isdisjoint(("prompt", "messages", "context"))
 
 
 def _is_same_question(asked: ParsedQuestion, earlier: ParsedQuestion) -> bool:

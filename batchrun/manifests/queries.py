@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, RowError
-from batchrun.core.kinds import ENCODER_KINDS, INPUT_FIELDS, RequestKind, kind_asked_by
+from batchrun.core.kinds import ENCODER_KINDS, INPUT_FIELDS, LOGLIKELIHOOD, PERPLEXITY, RequestKind, kind_asked_by
 from batchrun.core.requests import Query, content_hash
 from batchrun.core.settings.table import RECORD_SETTINGS, Settings
 from batchrun.manifests import reconcile
 from batchrun.manifests.documents import Document
 from batchrun.manifests.encoder_queries import encoder_query
+from batchrun.manifests.likelihood_queries import context_query, perplexity_query, with_continuation
 from batchrun.manifests.record import Fields
 from batchrun.manifests.shapes.typed import typed_query
 
@@ -62,6 +63,10 @@ def build_query(fields: Fields, document: Document, defaults: Fields, task_setti
         if fields["kind"] in ENCODER_KINDS:
             return encoder_query(fields, document, settings)
         settings = _settings_for_kind(kind, settings)
+        if fields["kind"] == PERPLEXITY:
+            return perplexity_query(fields, document, settings)
+        if "context" in fields:
+            return with_continuation(context_query(fields, settings, stated), fields)
     is_typed = "primitive" in fields
     if settings:
         has_document = document.text is not None or is_typed
@@ -89,15 +94,17 @@ def build_query(fields: Fields, document: Document, defaults: Fields, task_setti
     if "question" in fields:
         query_fields["question"] = values.filled_text("question", fields["question"])
         query_fields["images"] = document.images
-    return Query(
+    query = Query(
         Settings(**settings) if settings else _DEFAULT_SETTINGS,
         document=document.text,
         data_spans=fields.get("data_spans"),
         examples=fields.get("examples", ()),
         head=fields.get("head"),
         named_kind=fields.get("kind"),
+        echoes="echoes" in fields,
         **query_fields,
     )
+    return with_continuation(query, fields) if query.kind == LOGLIKELIHOOD else query
 
 
 def _checked_settings(fields: Fields) -> Fields:

@@ -7,8 +7,7 @@ from typing import Any
 
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, RowError
-from batchrun.core.kinds import EMBEDDING, ENCODER_KINDS
-from batchrun.manifests.encoder_queries import EMBEDDING_FIELDS
+from batchrun.core.kinds import KINDS, LOGLIKELIHOOD, PERPLEXITY, kind_named_by
 from batchrun.manifests.extras import adoption
 from batchrun.manifests.extras.record import RecordInProgress
 from batchrun.manifests.extras.settings import refuse_task_keys
@@ -24,16 +23,17 @@ _NOT_BESIDE_QUESTIONS = ("question", "prompt", "messages", "prompt_token_ids")
 class QuestionSorter:
     """Splits the keys of a question into batchrun's fields and pass-through metadata."""
 
-    def __init__(self, defaults: Fields, earlier_rules: bool, is_of_job: bool, knows_encoders: bool = False) -> None:
+    def __init__(self, defaults: Fields, earlier_rules: bool, is_of_job: bool, first_format: float) -> None:
         """Set up a sorter for the questions of --questions if `is_of_job`, and otherwise for those of a record.
 
         `defaults` holds the settings from command-line flags. `earlier_rules` skips the checks added after release 0.3.
+        A question may name the kinds of request that results of the format `first_format` have.
         """
         self._defaults = defaults
         self._earlier_rules = earlier_rules
         self._is_from_questions_flag = is_of_job
-        self._knows_encoders = knows_encoders
-        self._field_sorter = FieldSorter()
+        self._first_format = first_format
+        self._field_sorter = FieldSorter(first_format)
 
     def sort(
         self, item: Any, position: int, origin: str, record_fields: Fields, record_metadata: Fields
@@ -47,6 +47,7 @@ class QuestionSorter:
         except RowError as id_error:
             question_id = f"!{position}"  # The error row still needs an id, and "!" marks it as a substitute.
             error = id_error
+        take_fields_of_kind(fields, metadata, self._first_format)
         if not error and not self._earlier_rules:
             question = RecordInProgress(fields, metadata, self._defaults, origin)
             if metadata:
@@ -55,7 +56,7 @@ class QuestionSorter:
             # A placeholder like {text} is never filled in, so refuse one that names a column of the record.
             if "{" in question.text and not self._is_from_questions_flag:
                 adoption.refuse_slots_of_record(question.text, record_metadata, origin)
-        fields = with_question_type(fields, record_metadata | metadata, self._knows_encoders)
+        fields = with_question_type(fields, record_metadata | metadata, self._first_format)
         return ParsedQuestion(question_id, fields, settings={}, metadata=metadata, error=error)
 
 
@@ -87,22 +88,41 @@ def checked_id(value: Any, position: int) -> str:
     raise RowError(ErrorCode.BAD_ID, "id", values.bad("id", value, "an integer or a string with text").problem)
 
 
-def with_question_type(fields: Fields, metadata: Fields, knows_encoders: bool = False) -> Fields:
-    """Return the fields with the question's type, or with `knows_encoders` its kind, if the metadata names one.
+def with_question_type(fields: Fields, metadata: Fields, first_format: float) -> Fields:
+    """Return the fields with the question's type or its kind, if the metadata names one, and with that kind's fields.
 
-    Many datasets have an unrelated `type` column. So it is used only if its value is in QUESTION_TYPES or
-    ENCODER_KINDS, and even then it also stays in the metadata.
+    Many datasets have an unrelated `type` column. So it is used only if its value is in QUESTION_TYPES or names a kind
+    that results of the format `first_format` have, and even then it also stays in the metadata.
     """
+    type_name = _type_in(metadata)
+    if type_name in QUESTION_TYPES and "question" in fields:
+        return fields | {"type": type_name}
+    kind = kind_named_by(type_name, first_format) or fields.get("kind")
+    if kind is None:
+        return fields
+    own_fields = {folded(name): value for name, value in metadata.items() if folded(name) in KINDS[kind].own_fields}
+    return own_fields | fields | {"kind": kind}
+
+
+def take_fields_of_kind(fields: Fields, metadata: Fields, first_format: float) -> None:
+    """Move the texts of a request for a likelihood out of its metadata, where they would seem hidden from the model."""
+    kind = kind_named_by(_type_in(metadata), first_format) or fields.get("kind")
+    if kind not in (LOGLIKELIHOOD, PERPLEXITY):
+        return
+    field_names = {name: name for name in KINDS[kind].own_fields}
+    if kind == PERPLEXITY and fields.keys().isdisjoint(KINDS[kind].inputs):
+        field_names["text"] = "document"  # Most corpora call it that.
+    for written_name in list(metadata):
+        if folded(written_name) in field_names:
+            fields[field_names[folded(written_name)]] = metadata.pop(written_name)
+
+
+def _type_in(metadata: Fields) -> str | None:
+    """Return the value of the column `type`, in lower case and with underscores."""
     for name, value in metadata.items():
         if type(value) is str and folded(name) == "type":
-            question_type = folded(value).replace("-", "_")
-            if question_type in QUESTION_TYPES and "question" in fields:
-                return fields | {"type": question_type}
-            if question_type in ENCODER_KINDS and knows_encoders:
-                fields = fields | {"kind": question_type}
-    if fields.get("kind") == EMBEDDING:
-        return {folded(name): value for name, value in metadata.items() if folded(name) in EMBEDDING_FIELDS} | fields
-    return fields
+            return folded(value).replace("-", "_")
+    return None
 
 
 def error_in_question_list(fields: Fields) -> RowError | None:

@@ -21,6 +21,7 @@ _LONG_DOCUMENT_SETTINGS = ("long", "chunk_tokens", "overlap", "merge")
 # `long` says what to do with a document that does not fit: fail ("error"), read its start ("head") or read it in
 # chunks. This maps each of those values to the settings that have no effect with it.
 _UNUSED_WITH_LONG = {"error": _LONG_DOCUMENT_SETTINGS, "head": ("overlap", "merge"), "chunks": ()}
+_NOT_WITH_PROMPT_LOGPROBS = ("long", "window", "guidance", "effort", "tap_layers", "pass1_logits")
 _NEED_A_WHOLE_DOCUMENT = ("evidence", "tap_layers", "pass1_logits", "window")
 
 
@@ -41,12 +42,15 @@ def for_any_kind(settings: Fields, *, has_document: bool, can_be_cut: bool) -> N
         settings.pop("layout", None)
     if not settings.keys().isdisjoint(_LONG_DOCUMENT_SETTINGS):
         _for_long_document(settings, can_be_cut)
-    # An empty list, as in `stop: []`, also counts as the default.
-    at_default = [name for name, value in settings.items() if value in (OPTIONS[name].default, [])]
-    for name in at_default:
+    for name in settings.keys() - without_defaults(settings).keys():
         del settings[name]
     if "tap_layers" in settings and settings.get("effort", "high") != "high":
         raise RowError(ErrorCode.BAD_FIELD, "effort", "--tap-layers needs every layer to run; use effort high")
+
+
+def without_defaults(settings: Fields) -> Fields:
+    """Return the settings that are not at their defaults. An empty list, as in `stop: []`, also counts as one."""
+    return {name: value for name, value in settings.items() if value not in (OPTIONS[name].default, [])}
 
 
 def _for_long_document(settings: Fields, can_be_cut: bool) -> None:
@@ -77,6 +81,10 @@ def for_generation(settings: Fields, stated: Fields, *, has_images: bool) -> Non
         raise conflict("n", "long chunks")
     if "guidance" in settings and settings.get("effort") == "auto":
         raise conflict("guidance", "effort auto")
+    if "prompt_logprobs" in settings:
+        for name in _NOT_WITH_PROMPT_LOGPROBS:
+            if name in settings:
+                raise conflict("prompt_logprobs", OPTIONS[name].flag)
     if "window" in settings and has_images:
         raise RowError(ErrorCode.UNSUPPORTED, "document", "--window cannot slide over images; leave it out")
 

@@ -228,7 +228,7 @@ class Engine:
         step, ready = self._schedule(needs_tokens)
         rows = self._run(step)
         self._reader.record()  # This records the previous step, if it is still pending.
-        if ready:
+        if ready or step.partly_read:
             self._reader.read(step, ready, rows, runs_ahead=self.runs_ahead and not needs_tokens)
         self.speculator.end_step(step)
 

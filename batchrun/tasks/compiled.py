@@ -9,6 +9,7 @@ Both `compile` methods take the same arguments:
 - `earlier_rules` compiles the task as releases up to 0.3 did, to read an output folder that one of them wrote.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -81,11 +82,12 @@ class FlagTask:
 
     columns: Columns  # This names the id column and the document column.
     questions: list[Fields]  # These are the entries of the --questions file, unchanged. They are never templates.
+    first_format: float = math.inf  # The format in which the output was begun, which decides the kinds that it has.
 
     def compile(self, defaults: Fields, advice: Advice, earlier_rules: bool) -> CompiledTask:
         """Check the questions, and divide their keys into request fields and metadata, once for all rows."""
         # A "slot" is a name in braces, like {text}. It is never filled in, so it is an error if it names a column.
         slots = {} if earlier_rules else slots_of_job(self.questions, defaults)
-        questions = plain_questions(self.questions, defaults, earlier_rules)
+        questions = plain_questions(self.questions, defaults, earlier_rules, self.first_format)
         rows = ColumnRows(self.columns, slots, advice)
         return CompiledTask(QUESTIONS_FLAG, rows, questions, PlainSplitter(rows, questions))

@@ -16,18 +16,19 @@ from pathlib import Path
 from typing import Any
 
 from batchrun.core.errors import Refusal
-from batchrun.core.kinds import ENCODER_KINDS
+from batchrun.core.kinds import ENCODER_KINDS, LOGLIKELIHOOD, PERPLEXITY, kind_named_by
 from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import Settings
-from batchrun.manifests.record import Fields, folded
+from batchrun.manifests.record import Fields
 from batchrun.tasks.promises import PROMISE_KEYS, check_promised_options, promise_value
 from batchrun.tasks.settings import absolute_path, may_take_path, setting_value
 from batchrun.tasks.syntax import Bare, as_text, as_typed, read_file
 from batchrun.tasks.task import QUESTION_KEYS, TASK_KEYS, ExampleFile, Question, Task, place_of
 
-# A question has exactly one of these keys, unless it is for an encoder, which can read the document alone.
-_INPUT_KEYS = ("question", "prompt", "messages")
-_KEYS_NOT_FOR_ENCODERS = ("examples", "head", "tools")
+# A question has exactly one of these keys, unless its kind can read the document alone.
+_INPUT_KEYS = ("question", "prompt", "messages", "context")
+_KINDS_OF_A_DOCUMENT = (*ENCODER_KINDS, PERPLEXITY)
+_KEYS_NOT_FOR_NAMED_KINDS = ("examples", "head", "tools")
 _DOCUMENT_KEYS = ("document", "document_path", "images")
 _FLAGS_NOT_IN_A_TASK = ("task", "questions", "document_field", "id_field")
 # A setting's key may be its name or its command-line flag, where the two differ.
@@ -220,11 +221,17 @@ def _checked_question(written: Any, where: str, folder: Path) -> Question:
 
 def _refuse_conflicting_keys(keys: Fields, where: str) -> None:
     input_keys = [key for key in _INPUT_KEYS if key in keys]
-    is_for_encoder = folded(keys.get("type")) in ENCODER_KINDS
-    for key in _KEYS_NOT_FOR_ENCODERS:
-        if is_for_encoder and key in keys:
-            raise Refusal(f"{where}: '{key}' has no effect on the type {keys['type']}; remove it")
-    if len(input_keys) > 1 or not (input_keys or is_for_encoder):
+    kind = kind_named_by(as_text(keys["type"])) if "type" in keys else None
+    if "continuation" in keys and "type" not in keys:
+        kind = LOGLIKELIHOOD
+    for key in _KEYS_NOT_FOR_NAMED_KINDS:
+        if kind and key in keys:
+            raise Refusal(f"{where}: '{key}' has no effect on the type {kind}; remove it")
+    if ("continuation" in keys) != (kind == LOGLIKELIHOOD):
+        raise Refusal(f"{where}: a 'continuation' and the type {LOGLIKELIHOOD} go together; give both, or no 'type'")
+    if "context" in keys and kind != LOGLIKELIHOOD:
+        raise Refusal(f"{where}: a 'context' needs a 'continuation' to score; to ask about a text, use 'document'")
+    if len(input_keys) > 1 or not (input_keys or kind in _KINDS_OF_A_DOCUMENT):
         raise Refusal(f"{where} needs exactly one of 'question', 'prompt' and 'messages'")
     if "choices" in keys and "choices_from" in keys:
         raise Refusal(f"{where}: 'choices' cannot go with 'choices_from'; keep only one of them")

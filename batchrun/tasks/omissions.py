@@ -38,7 +38,7 @@ class Omissions:
         self._lacks_images = is_bare
         self._lacks_tools = is_bare and all(question.tools is None for question in questions)
         self._lacks_options = "question" in shown and not any(
-            question.has_choices or question.encoder_kind for question in questions
+            question.has_choices or question.named_kind for question in questions
         )
         self.needs_row_checks = is_bare or self._lacks_options  # If this is false, the caller can skip `check`.
         self._unused_columns = lru_cache(maxsize=_MAX_CACHED_HEADERS)(self._find_unused_columns)

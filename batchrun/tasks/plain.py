@@ -87,12 +87,14 @@ def read_questions(path: Path) -> list[Fields]:
     return questions
 
 
-def plain_questions(items: list[Fields], defaults: Fields, earlier_rules: bool) -> list[PlainQuestion]:
+def plain_questions(
+    items: list[Fields], defaults: Fields, earlier_rules: bool, first_format: float
+) -> list[PlainQuestion]:
     """Parse the items of --questions, in the same way as the `questions` list of a manifest record."""
     list_error = error_in_question_list({"questions": items})
     if list_error:
         raise Refusal(list_error.describe(QUESTIONS_FLAG))
-    sorter = QuestionSorter(defaults, earlier_rules, is_of_job=True)
+    sorter = QuestionSorter(defaults, earlier_rules, is_of_job=True, first_format=first_format)
     questions = []
     for position, item in enumerate(items, 1):
         suffix = f", question {position}"

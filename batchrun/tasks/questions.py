@@ -11,7 +11,7 @@ from typing import Any
 
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, Refusal, RowError
-from batchrun.core.kinds import ENCODER_KINDS
+from batchrun.core.kinds import KINDS
 from batchrun.core.requests import GOLD, GOLD_FIELDS
 from batchrun.core.settings import checks
 from batchrun.core.settings.option import OPTIONS
@@ -21,6 +21,8 @@ from batchrun.tasks.cells import CellError
 from batchrun.tasks.leaks import leaked_column
 from batchrun.tasks.task import THE_TASK, Question, place_of
 from batchrun.tasks.templates import Expression, Template
+
+_WHOLLY_DATA = ("question", "continuation")  # The renderer treats the whole of these as data, so they need no spans.
 
 
 class TemplateQuestion:
@@ -43,7 +45,10 @@ class TemplateQuestion:
         self._listed_tools = question.tools if isinstance(question.tools, list) else None
         self.fixed_fields = _fixed_fields(question, where) | attached  # These request fields are the same for all rows.
 
-        has_no_system = system is None or question.encoder_kind
+        kind = question.named_kind
+        has_no_system = (
+            system is None or question.context is not None or (kind and "system" not in KINDS[kind].settings)
+        )
         settings = question.settings if has_no_system else {"system": system} | question.settings
         try:
             self._settings = {name: _checked_setting(name, value) for name, value in settings.items()}
@@ -51,9 +56,15 @@ class TemplateQuestion:
         except RowError as error:
             raise Refusal(error.describe(where)) from error
 
-        # The keys are "question", "prompt" and "system", and "0", "1", ... for the messages that the task lists.
+        # The keys are those of `sources`, and "0", "1", ... for the messages that the task lists.
         self.templates: dict[str, Template] = {}
-        sources = {"question": question.question, "prompt": question.prompt, "system": settings.get("system")}
+        sources = {
+            "question": question.question,
+            "prompt": question.prompt,
+            "context": question.context,
+            "continuation": question.continuation,
+            "system": settings.get("system"),
+        }
         for key, source in sources.items():
             if source is not None:
                 self.templates[key] = Template(key, source, where, earlier_rules)
@@ -116,8 +127,9 @@ class TemplateQuestion:
         if not self.is_about_document:
             return None
         fields = dict(self.fixed_fields)
-        if "question" in self.templates:
-            fields["question"] = "?"
+        for key in _WHOLLY_DATA:
+            if key in self.templates:
+                fields[key] = "?"
         if self.choices_from:
             fields["choices"] = ["a", "b"]
         return ParsedQuestion(self.id, fields, self._settings, {})
@@ -152,7 +164,7 @@ class TemplateQuestion:
         # Control tokens like <|im_end|> in those spans are treated as ordinary text.
         data_spans: dict[str, list[int]] = {}
         for key, template in self.templates.items():
-            if key == "question":  # The renderer treats the whole of a question as data, so it needs no spans.
+            if key in _WHOLLY_DATA:
                 fields[key] = template(row, notation)
                 continue
             fields[key], bounds = template.with_spans(row, notation)
@@ -186,12 +198,13 @@ def _fixed_fields(question: Question, where: str) -> Fields:
     fields: Fields = {}
     if question.choices is not None:
         fields["choices"] = question.choices
-    if question.encoder_kind:
-        fields["kind"] = question.encoder_kind
+    if question.named_kind:
+        fields["kind"] = question.named_kind
     elif question.type is not None:
         fields["type"] = folded(question.type).replace("-", "_")
         if fields["type"] not in QUESTION_TYPES:
-            known_types = ", ".join((*QUESTION_TYPES, *ENCODER_KINDS))
+            named_kinds = [key for key, kind in KINDS.items() if kind.is_named]
+            known_types = ", ".join((*QUESTION_TYPES, *named_kinds))
             raise Refusal(f"{where}: 'type' is {question.type}; give one of {known_types}, or leave it out")
     return fields
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import msgspec
 
-from batchrun.core.kinds import ENCODER_KINDS
+from batchrun.core.kinds import ENCODER_KINDS, LOGLIKELIHOOD, kind_named_by
 from batchrun.core.requests import content_hash
 from batchrun.manifests.record import Fields, folded
 
@@ -29,17 +29,19 @@ class ExampleFile(msgspec.Struct, frozen=True):
 
 
 class Question(msgspec.Struct, frozen=True, kw_only=True):
-    """One thing that a task asks of every row. It has one of `question`, `prompt` and `messages`.
+    """One thing that a task asks of every row. It has one of `question`, `prompt`, `messages` and `context`.
 
-    One for an encoder may have none of them, and is then about the document alone.
+    One for an encoder or a perplexity may have none of them, and is then about the document alone.
     """
 
     question: str | None = None  # A template for what is asked about the task's document.
     prompt: str | None = None  # A template for a whole prompt.
     messages: list[Any] | Fields | str | None = None  # Messages whose contents are templates, or an expression.
+    context: str | None = None  # A template for a plain text, which `continuation` goes on from.
+    continuation: str | None = None  # A template for a text whose log-likelihood is wanted.
     choices: list[Any] | dict[str, Any] | None = None  # A list of options, or {option: description}.
     choices_from: str | None = None  # An expression for a row's own options.
-    type: str | None = None  # "multi_label", "ordered", "embedding" or "classifier".
+    type: str | None = None  # "multi_label" or "ordered", or a kind of request such as "embedding".
     gold: str | None = None  # An expression for the right answer.
     tools: list[Any] | str | None = None  # The functions that the model may call, or an expression for them.
     examples: list[Fields] | ExampleFile | None = None  # Few-shot examples.
@@ -58,15 +60,21 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
         return self.choices is not None or self.choices_from is not None
 
     @property
+    def named_kind(self) -> str | None:
+        """The kind of request that it asks for, unless that is a generation or a language model's decision."""
+        if self.type is None and self.continuation is not None:
+            return LOGLIKELIHOOD
+        return kind_named_by(self.type)
+
+    @property
     def encoder_kind(self) -> str | None:
         """The kind of encoder that its `type` asks for, if any."""
-        kind = folded(self.type)
-        return kind if kind in ENCODER_KINDS else None
+        return self.named_kind if self.named_kind in ENCODER_KINDS else None
 
     @property
     def is_about_document(self) -> bool:
-        """Whether the model is shown the task's document. With `prompt` or `messages`, it is not."""
-        return self.prompt is None and self.messages is None
+        """Whether the model is shown the task's document. With an input of its own, it is not."""
+        return self.prompt is None and self.messages is None and self.context is None
 
     def replace(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)

@@ -12,7 +12,7 @@ from batchrun.core.kinds import KINDS, RequestKind
 from batchrun.manifests.catalogue import Catalogue
 from batchrun.results.wide_cells import cell_names_of
 from batchrun.runtime.kinds.kind import ReadingKind
-from batchrun.runtime.kinds.text import read_scores, score_from
+from batchrun.runtime.kinds.token_scores import score_from
 from tests.support.command import write_jsonl
 from tests.support.engines import Reference, answer_all, engine_of
 from tests.support.manifests import requests_of
@@ -29,11 +29,8 @@ class TotalLogprob(ReadingKind):
         score_from(prompt, first_scored=1)
         return [prompt]
 
-    def read(self, network, prompts, rows, at_exit):
-        return read_scores(network, prompts, rows)
-
     def columns(self, query, results):
-        return {"scores": results[0].logits}  # `read_scores` returns the total log-probability in `logits`.
+        return {"scores": results[0].logits}  # It holds the scored tokens' total log-probability.
 
 
 @pytest.fixture(autouse=True)

@@ -100,24 +100,30 @@ class StandIn:
 
             likeliest = logprobs[-1].topk(settings.get("logprobs") or 0).indices.tolist()
             reported = [token, *(settings.get("logprob_token_ids") or likeliest)]
+            prompt_logprobs, prompt_ranks = _prompt_logprobs(prompt, logprobs, num_cached, settings)
             yield Output(
                 name=name,
                 token_ids=[token],
                 logprobs=[{candidate: logprobs[-1, candidate].item() for candidate in reported}],
-                prompt_logprobs=_prompt_logprobs(prompt, logprobs, num_cached) if "prompt_logprobs" in settings else [],
+                prompt_logprobs=prompt_logprobs,
+                prompt_ranks=prompt_ranks,
                 num_cached=num_cached,
                 is_finished=len(written) == settings["max_tokens"] or token in settings.get("stop_token_ids", ()),
             )
 
 
-def _prompt_logprobs(prompt, logprobs, num_cached):
-    """Return {token: log-probability} for each prompt token after the first.
+def _prompt_logprobs(prompt, logprobs, num_cached, settings):
+    """Return {token: log-probability} and {token: rank} for each prompt token after the first, and the likeliest.
 
     As in vLLM, the values at cached positions are invalid. Here they are 0.
     """
     by_position = []
+    ranks = []
+    if "prompt_logprobs" not in settings:
+        return by_position, ranks
     for position, token in enumerate(prompt[1:]):
-        is_cached = position < num_cached
-        logprob = 0.0 if is_cached else logprobs[position, token].item()
-        by_position.append({token: logprob})
-    return by_position
+        row = logprobs[position] * (position >= num_cached)
+        reported = [token, *row.topk(settings["prompt_logprobs"]).indices.tolist()]
+        by_position.append({candidate: row[candidate].item() for candidate in reported})
+        ranks.append({candidate: int((row >= row[candidate]).sum()) for candidate in reported})
+    return by_position, ranks

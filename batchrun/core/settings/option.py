@@ -29,6 +29,7 @@ class Heading(StrEnum):
     DECISIONS = "Decisions"
     STUDENTS = "Students"
     EMBEDDINGS = "Embeddings"
+    LIKELIHOODS = "Log-likelihood and perplexity"
     DOCUMENTS = "Long documents and PDFs"
     MODEL = "Model"
     RESUMING = "Sharding and resuming"

@@ -269,7 +269,7 @@ class Settings:
     )
     chunk_tokens: Count | None = _for_prompts(
         None,
-        "With --long, the most tokens in a chunk's prompt.",
+        "With --long, the most tokens in a chunk's prompt. For a perplexity, the tokens in a window.",
         heading=Heading.DOCUMENTS,
         default_text="--max-length",
         is_record_field=False,
@@ -304,6 +304,21 @@ class Settings:
     )
     dimensions: Count | None = option(
         None, "Keep only the first N dimensions of an embedding.", heading=Heading.EMBEDDINGS, kinds=("embedding",)
+    )
+    prompt_logprobs: int | None = _for_generations(
+        None,
+        "Store the log-probability of each token of a generation's prompt, and those of the K likeliest.",
+        heading=Heading.LIKELIHOODS,
+        metavar="K",
+        check=checks.logprobs,
+        parse=checks.parse_json_or_text,
+        bare="true",
+    )
+    stride: Count | None = option(
+        None,
+        "Score N new tokens in each further window of a perplexity. Fewer get more context, and cost more.",
+        heading=Heading.LIKELIHOODS,
+        default_text="a whole window",
     )
 
 

@@ -8,11 +8,12 @@ spelling, like {"custom_id": "Custom_ID"}.
 
 from batchrun.core.errors import RowError
 from batchrun.manifests.record import Fields, folded
-from batchrun.manifests.shapes import datasets, openai, system_one, typed, vendors
+from batchrun.manifests.shapes import continuations, datasets, openai, system_one, typed, vendors
 from batchrun.manifests.shapes.context import JobContext
 
 _NATIVE_INPUT_FIELDS = frozenset(("prompt", "messages", "prompt_token_ids", "question", "questions"))
-_SHAPES = (openai.claim, vendors.claim, typed.claim, datasets.claim)  # They are tried in this order.
+# They are tried in this order.
+_SHAPES = (openai.claim, vendors.claim, typed.claim, datasets.claim, continuations.claim)
 
 
 def claim(fields: Fields, metadata: Fields, job: JobContext) -> RowError | None:

@@ -1,5 +1,6 @@
 """The job's options needed to convert requests from other tools' formats. A "body" is an API request's JSON."""
 
+import math
 import os
 import re
 from typing import NamedTuple
@@ -18,8 +19,7 @@ class JobContext(NamedTuple):
     # Use the default settings of releases up to 0.3. See `ParseOptions` in `manifests/parser.py`.
     earlier_defaults: bool
     earlier_rules: bool  # Use the laxer input checks of those releases.
-    # False for an output that was started before format 5. It has stored its lines for embeddings as error rows.
-    knows_encoders: bool = True
+    first_format: float = math.inf  # The format in which the output was begun, which decides the kinds that it has.
 
     def add_service_defaults(self, fields: Fields) -> None:
         """Apply the defaults of OpenAI, Anthropic and Google to settings that neither the body nor a flag gives."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, RowError
-from batchrun.core.kinds import EMBEDDING
+from batchrun.core.kinds import ECHO, EMBEDDING, KINDS
 from batchrun.manifests.record import Fields, folded
 from batchrun.manifests.shapes import system_one
 from batchrun.manifests.shapes.context import JobContext
@@ -40,6 +40,7 @@ _SAME_NAME = {
     "min_p",
     "n",
     "presence_penalty",
+    "prompt_logprobs",
     "repetition_penalty",
     "seed",
     "stop",
@@ -101,7 +102,7 @@ def claim(fields: Fields, metadata: Fields, written: dict[str, str], job: JobCon
     if url not in (CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS, system_one.URL):
         problem = values.bad("url", url, f"{CHAT}, {COMPLETIONS}, {RESPONSES} or {EMBEDDINGS}").problem
         raise RowError(ErrorCode.UNSUPPORTED, "url", problem)
-    if url == EMBEDDINGS and not job.knows_encoders:
+    if url == EMBEDDINGS and job.first_format < KINDS[EMBEDDING].first_format:  # It has stored an error row.
         raise RowError(ErrorCode.UNSUPPORTED, "url", "an earlier release began this output; give another --output")
     if type(body) is not dict:
         raise values.bad("body", body, "an object")
@@ -163,6 +164,7 @@ def _claim_generation(url: str, body: Fields, fields: Fields, metadata: Fields, 
     effort = None
     if is_completion:
         fields.update(_pop_prompt(body, job.defaults))
+        fields.update(_pop_echo(body))
     else:
         if url == RESPONSES:
             _rewrite_as_chat(body)
@@ -273,6 +275,21 @@ def _pop_prompt(body: Fields, defaults: Fields) -> Fields:
     if type(prompt) is list and set(map(type, prompt)) == {int}:
         return {"max_tokens": max_tokens, "prompt_token_ids": prompt}
     raise values.bad("body.prompt", prompt, "one text or one list of token ids, with a line for each prompt")
+
+
+def _pop_echo(body: Fields) -> Fields:
+    """Take `echo: true` out of a body for /v1/completions, and return batchrun's fields for it."""
+    if body.get("echo") is not True:
+        return {}
+    del body["echo"]
+    if "logprobs" in body:
+        body.setdefault("prompt_logprobs", body["logprobs"])
+    if type(body.get("max_tokens")) is not int or body["max_tokens"] != 0:
+        return {"echoes": True}
+    if body.get("n", 1) != 1:
+        raise RowError(ErrorCode.BAD_FIELD, "body.n", "with max_tokens 0 there is nothing to sample; remove it")
+    del body["max_tokens"]
+    return {"echoes": True, "kind": ECHO}
 
 
 def _settings_of(body: Fields) -> Fields:

@@ -13,12 +13,16 @@ from batchrun.runtime.config import Feature
 from batchrun.runtime.kinds import columns
 from batchrun.runtime.models.decoder import decoder_supporting
 from batchrun.runtime.models.network import KVCache, Network
+from batchrun.runtime.prompts.renderer import Renderer
 
 
 class AnswerBuilder:
     """Builds answers. `branches.py` calls `observe` as each branch ends, and `build` after a task's last branch."""
 
-    def __init__(self, network: Network, cache: KVCache, *, execution: str, speculates: bool) -> None:
+    def __init__(
+        self, renderer: Renderer, network: Network, cache: KVCache, *, execution: str, speculates: bool
+    ) -> None:
+        self._renderer = renderer
         self._decoder = decoder_supporting(network, Feature.HIDDEN_STATES)
         self._cache = cache
         self._execution = execution
@@ -63,7 +67,7 @@ class AnswerBuilder:
             execution=self._execution,
             effort=settings.effort,
             taps=task.taps or None,
-            **columns(query, prompts, results),
+            **columns(self._renderer, query, prompts, results),
         )
         if self._speculates and query.generates:
             answer.drafted_tokens = task.drafted_tokens

@@ -17,12 +17,13 @@ import msgspec
 import numpy as np
 
 from batchrun.core.errors import ErrorCode, RowError
+from batchrun.core.kinds import PERPLEXITY
 from batchrun.core.requests import Outcome, Query
 from batchrun.runtime.answers.assembly import AnswerBuilder
 from batchrun.runtime.answers.openings import Openings
 from batchrun.runtime.answers.tasks import Branch, Task
 from batchrun.runtime.kernels.streams import stream_key
-from batchrun.runtime.kinds import after_reasoning, render
+from batchrun.runtime.kinds import after_reasoning, render, with_samples, writes_after
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.network import KVCache, Network
 from batchrun.runtime.models.single_file.owners_code import check_for_hybrid
@@ -59,7 +60,7 @@ class Branches:
         self._constraints = Constraints(renderer)
         options = load_config.options
         self._answers = AnswerBuilder(
-            network, cache, execution=options.execution, speculates=options.speculate is not None
+            renderer, network, cache, execution=options.execution, speculates=options.speculate is not None
         )
 
     def start(self, scheduler: Scheduler[Branch]) -> None:
@@ -76,11 +77,10 @@ class Branches:
             prompts = render(self._renderer, query)
             longest = max(prompts, key=lambda prompt: len(prompt.token_ids))
             self._check_fit(query, longest)
-            if query.writes:
-                samples = enumerate(prompts * query.settings.n)
-                task.branches = [self._generating_branch(task, prompt, sample) for sample, prompt in samples]
-            else:
-                task.branches = [Branch(task, prompt) for prompt in prompts]
+            task.branches = [
+                self._generating_branch(task, prompt, sample) if writes_after(query, prompt) else Branch(task, prompt)
+                for sample, prompt in enumerate(with_samples(query, prompts))
+            ]
         except RowError as error:
             self.finished.append((request_id, error))
             return task
@@ -273,4 +273,6 @@ class Branches:
             f"it needs up to {max_slots} tokens of cache and there are {num_slots}; rerun with --retry-errors and a "
             f"--cache-size of at least {math.ceil(needed_bytes / 1e6)}MB"
         )
+        if query.kind == PERPLEXITY:
+            problem += ", or shorter windows with --max-length"
         raise RowError(ErrorCode.CACHE_TOO_SMALL, query.input_field, problem)

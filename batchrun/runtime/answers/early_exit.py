@@ -46,16 +46,18 @@ class EarlyExit:
 
     def escalate_if_needed(self, path: Path, reading: Reading | None = None) -> bool:
         """Escalate a path that needs later layers, or whose `reading` (its logits) is unsure. Return whether it was."""
-        branch = path.task
-        probe = branch.prompt.head
-        if probe:
-            needs_more_layers = max(probe.depths) > self.depth(at_exit=True)
-        else:
-            is_unsure = reading is not None and max(reading.probabilities) < _min_confidence(branch)
-            needs_more_layers = is_unsure or branch.task.query.settings.effort == "high"
+        needs_more_layers = self.needs_more_layers(path.task, reading)
         if needs_more_layers:
             self._branches.scheduler.queue_layers_after_exit(path)
         return needs_more_layers
+
+    def needs_more_layers(self, branch: Branch, reading: Reading | None = None) -> bool:
+        """Return whether a branch cannot be answered at the exit."""
+        probe = branch.prompt.head
+        if probe:
+            return max(probe.depths) > self.depth(at_exit=True)
+        is_unsure = reading is not None and max(reading.probabilities) < _min_confidence(branch)
+        return is_unsure or branch.task.query.settings.effort == "high"
 
     def may_escalate(self, batch_slots: np.ndarray) -> np.ndarray:
         """Return a mask of the batch slots whose generations are escalated when a token has low confidence."""

@@ -2,7 +2,8 @@
 
 A row is the hidden state of one token whose logits are needed. A path is a sequence in the scheduler, and `path.task`
 is its Branch: one prompt or sample of a query. A decision computes one reading from its path's rows, such as the
-probabilities of its options. A generation samples its next token.
+probabilities of its options. A generation samples its next token. A prompt with tokens to score has a row for each of
+them, and those may arrive over several steps, so that no step outgrows its budget.
 
 Classifier-free guidance runs two paths, or "streams", for one generation. The unguided one is the other's companion.
 To escalate a path is to run it through the layers after the model's early exit (see `early_exit.py`).
@@ -14,6 +15,7 @@ These are handled as arrays, with no per-row Python code.
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,8 @@ from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch, Path
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.kinds import implementation_of
-from batchrun.runtime.kinds.kind import Readout
+from batchrun.runtime.kinds.kind import Reading, Readout, TokenScore
+from batchrun.runtime.kinds.token_scores import score_tokens
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.sampling.sampler import Sampler
@@ -51,6 +54,7 @@ class _Routes:
 
     # Keyed by the object that reads the rows: a linear probe, or else the implementation of the request's kind.
     decisions: dict[Any, _Decisions] = field(default_factory=lambda: defaultdict(_Decisions))
+    scored: _Decisions = field(default_factory=_Decisions)  # The paths whose prompts have tokens to score.
     # Maps each generation that is neither plain nor guided to its row, such as one that has just finished its prompt.
     generating: dict[Branch, int] = field(default_factory=dict)
     guided: list[Branch] = field(default_factory=list)  # Generations whose two streams both have their rows.
@@ -62,6 +66,9 @@ class _Pending:
 
     at_exit: bool  # Whether the rows come from the model's early exit.
     decisions: list[tuple[list[Path], Readout]] = field(default_factory=list)
+    # Each path with tokens to score, and the indices of those that were read. One function waits for all their scores.
+    scored: list[tuple[Path, range]] = field(default_factory=list)
+    wait_for_scores: Callable[[], list[TokenScore]] = list
     sampler: Sampler | None = None
     # For each sampled token, whether its path was extended before the host knew the token's value.
     is_ahead: np.ndarray = field(init=False)
@@ -114,6 +121,10 @@ class Reader:
         at_exit = self._exit.ends_at_exit(step)
         is_plain = self._is_plain[step.batch_slots] & batch.is_writing[step.batch_slots]
         routes = self._route(_first_rows(ready, is_plain), rows, at_exit)
+        partly_read = step.partly_read
+        if partly_read and not (at_exit and self._exit.needs_more_layers(partly_read.task)):
+            routes.scored.paths.append(partly_read)
+            routes.scored.rows += range(len(rows) - len(partly_read.read_now), len(rows))
 
         pending = _Pending(at_exit)
         self._pending = pending
@@ -124,6 +135,8 @@ class Reader:
                 prompts = [path.task.prompt for path in decisions.paths]
                 readout = method.read(self._network, prompts, take_rows(rows, decisions.rows), at_exit)
             pending.decisions.append((decisions.paths, readout))
+        if routes.scored.paths:
+            self._launch_scoring(pending, routes.scored, rows)
 
         if is_plain.any() or routes.generating or routes.guided:
             plain_batch_slots = step.batch_slots[is_plain]
@@ -142,20 +155,41 @@ class Reader:
         self._pending = None
         for paths, wait in pending.decisions:
             for path, reading in zip(paths, wait(), strict=True):
-                branch = path.task
-                if not reading.is_finite:
-                    self._branches.end(branch, self._not_finite_error(branch))
-                    continue
-                if pending.at_exit and self._exit.escalate_if_needed(path, reading):
-                    continue
-                branch.reading = reading
-                self._branches.end(branch)
+                self._take_reading(path, reading, pending.at_exit)
+        self._take_scores(pending)
 
         sampler = pending.sampler
         if sampler:
             is_not_escalated = self._take_tokens(sampler)
             self._speculation.verify(sampler.batch_slots, pending.states, pending.logits, self._sample_and_take)
             self._branches.advance(sampler.batch_slots[is_not_escalated], pending.is_ahead[is_not_escalated])
+
+    def _take_reading(self, path: Path, reading: Reading, at_exit: bool) -> None:
+        """End a branch with its reading or with an error, unless it is escalated."""
+        branch = path.task
+        if not reading.is_finite:
+            self._branches.end(branch, self._not_finite_error(branch))
+        elif not (at_exit and self._exit.escalate_if_needed(path, reading)):
+            branch.reading = reading
+            self._branches.end(branch)
+
+    def _launch_scoring(self, pending: _Pending, scored: _Decisions, rows: Tensor) -> None:
+        token_ids = []
+        for path in scored.paths:
+            token_ids += path.task.prompt.scored_ids[path.read_now.start : path.read_now.stop]
+            pending.scored.append((path, path.read_now))
+        with_ranks = any(path.task.prompt.num_likeliest is not None for path in scored.paths)
+        pending.wait_for_scores = score_tokens(self._network, take_rows(rows, scored.rows), token_ids, with_ranks)
+
+    def _take_scores(self, pending: _Pending) -> None:
+        """Give each branch its tokens' scores, and end those that now have them all."""
+        scores = iter(pending.wait_for_scores())
+        for path, indices in pending.scored:
+            token_scores = path.task.token_scores
+            # After a preemption, the path starts again at its first token, and replaces the scores that it had.
+            token_scores[indices.start :] = islice(scores, len(indices))
+            if indices.stop == path.num_read:
+                self._take_reading(path, Reading.of_scored_tokens(token_scores), pending.at_exit)
 
     def _route(self, first_rows: dict[Path, int], rows: Tensor, at_exit: bool) -> _Routes:
         """Group the paths by how their rows are used. Paths that need later layers are escalated instead."""
@@ -177,11 +211,14 @@ class Reader:
                     routes.guided.append(branch)
             elif branch.generation:
                 routes.generating[branch] = first_row
+            elif branch.prompt.scored_ids:
+                routes.scored.paths.append(path)
+                routes.scored.rows += range(first_row, first_row + len(path.read_now))
             else:
                 probe_or_kind = branch.prompt.head or implementation_of(branch.task.query)
                 decisions = routes.decisions[probe_or_kind]
                 decisions.paths.append(path)
-                decisions.rows += range(first_row, first_row + path.num_read)
+                decisions.rows.append(first_row)
         return routes
 
     def _enter_batch(self, branch: Branch) -> None:
@@ -281,5 +318,5 @@ def _first_rows(ready: list[Path], is_plain: np.ndarray) -> dict[Path, int]:
     next_row = num_decoding
     for path in ready[num_decoding:]:
         first_rows[path] = next_row
-        next_row += path.num_read + len(path.draft_tokens)
+        next_row += len(path.read_now) + len(path.draft_tokens)
     return first_rows

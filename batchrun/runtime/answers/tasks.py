@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batchrun.core.errors import RowError
 from batchrun.core.requests import Query
-from batchrun.runtime.kinds.kind import Reading
+from batchrun.runtime.kinds.kind import Reading, TokenScore
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.scheduling.batch_slots import Sequence
@@ -45,6 +45,7 @@ class Branch:
     prompt: Prompt
     generation: Generation | None = None
     reading: Reading | None = None
+    token_scores: list[TokenScore] = field(default_factory=list)  # Those of the prompt's `scored_ids` so far.
     # With classifier-free guidance there are two sequences: this path, and the unguided `path.companion`.
     path: "Path" = field(init=False)
     # With guidance, each sequence's final hidden state is kept here until the other sequence's is ready too.

@@ -25,6 +25,8 @@ class EngineSpec:
     has_cpu_ranks: bool = False
     # Whether the engine implements `SessionEngine`, which `batchrun.Engine`, `ask` and `tune` need.
     serves_sessions: bool = False
+    # How many positions of the model's length it needs beyond those that predict a scored text.
+    tokens_after_scored: int = 0
 
     @property
     def refuses_requests(self) -> bool:

@@ -53,11 +53,24 @@ def after_reasoning(renderer: Renderer, query: Query, prompt: Prompt, thought: G
     return kind.reading_prompts(renderer.after_thought(prompt, reasoning_ids, thought), renderer)
 
 
-def columns(query: Query, prompts: list[Prompt], results: list[Any]) -> Columns:
+def with_samples(query: Query, prompts: list[Prompt]) -> list[Prompt]:
+    """Return a prompt for each of the query's branches: first those that write, one for each sample, then the rest."""
+    writing = [prompt for prompt in prompts if writes_after(query, prompt)]
+    reading = [prompt for prompt in prompts if not writes_after(query, prompt)]
+    return writing * query.settings.n + reading
+
+
+def writes_after(query: Query, prompt: Prompt) -> bool:
+    """Return whether the model generates after this one of the prompts that `render` gave."""
+    return query.writes and not prompt.scored_ids
+
+
+def columns(renderer: Renderer, query: Query, prompts: list[Prompt], results: list[Any]) -> Columns:
     """Return the fields of a query's answer. `results[i]` is the Generation or Reading for `prompts[i]`."""
     kind = implementation_of(query)
     may_be_cut = query.settings.long != "error"
     answer = merged_columns(kind, query, prompts, results) if may_be_cut else kind.columns(query, results)
+    answer |= kind.token_columns(query, prompts, results, renderer)
     reasoned_before_deciding = query.settings.reason and not query.generates
     if reasoned_before_deciding:
         answer |= _reasoning_columns(prompts)

@@ -7,7 +7,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,17 @@ from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
 
 Columns = dict[str, Any]  # Fields of an `Answer`, by name.
+
+
+class TokenScore(NamedTuple):
+    """How likely the model found one given token, after those before it."""
+
+    logprob: float
+    is_greedy: bool  # Whether greedy decoding would have chosen it.
+    # These are set only if the prompt has `num_likeliest`. The likeliest token has the rank 1, and comes first.
+    rank: int | None = None
+    top_ids: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()
 
 
 class Reading(NamedTuple):
@@ -35,6 +46,12 @@ class Reading(NamedTuple):
     # These two serve a chosen strategy: which of its views the prompt belongs to, and the last layer's hidden state.
     view_index: int = 0
     final_state: np.ndarray | None = None
+    token_scores: Sequence[TokenScore] = ()  # There is one for each of the prompt's `scored_ids`.
+
+    @classmethod
+    def of_scored_tokens(cls, scores: Sequence[TokenScore]) -> "Reading":
+        """Return the reading of a prompt with `scored_ids`. Its only logit is their total log-probability."""
+        return cls([sum(score.logprob for score in scores)], token_scores=scores)
 
     @property
     def probabilities(self) -> list[float]:
@@ -67,19 +84,24 @@ class Kind(ABC):
     def columns(self, query: Query, results: list[Any]) -> Columns:
         """Return the answer's fields, given one Reading per prompt (in order) or one Generation per sample."""
 
+    def token_columns(self, query: Query, prompts: list[Prompt], results: list[Any], renderer: Renderer) -> Columns:
+        """Return any further fields that spell out the prompts' own tokens."""
+        return {}
+
 
 class ReadingKind(Kind):
     """A kind whose answer is read from the model's output for its prompts."""
 
-    @abstractmethod
     def read(self, network: Network, prompts: list[Prompt], rows: Tensor, at_exit: bool) -> Readout:
         """Start computing the readings on the device, and return a function that waits for them.
 
-        The prompts may belong to different queries. A prompt has one of the `rows` for each of its `scored_ids`, or
-        if it has none, one for its last token. `network.logits` turns rows into logits. They are final hidden states
-        only if the model supports `Feature.HIDDEN_STATES`, and may otherwise be logits already. `at_exit` is true if
-        they come from the model's early exit, not its last layer.
+        The prompts may belong to different queries. Each has one of the `rows`, for its last token. `network.logits`
+        turns rows into logits. They are final hidden states only if the model supports `Feature.HIDDEN_STATES`, and may
+        otherwise be logits already. `at_exit` is true if they come from the model's early exit, not its last layer.
+
+        The engine itself reads a prompt that has `scored_ids`, so a kind that makes no others needs no `read`.
         """
+        raise NotImplementedError
 
     def interpreted(self, prompt: Prompt, reading: Reading) -> Reading:
         """Convert the raw logits of the prompt's `choice_token_ids` into the reading that `columns` expects."""

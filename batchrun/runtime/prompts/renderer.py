@@ -54,8 +54,11 @@ class Prompt:
     max_tokens: int
     # For a decision, the candidates for the next token. Their probabilities are read from the model's logits.
     choice_token_ids: list[int] | None = None
-    # With `scoring: text`, the tokens of the option to score. `token_ids` ends with all but the last of them.
+    # The tokens to score, such as an option's with `scoring: text`. `token_ids` ends with all but the last of them.
     scored_ids: list[int] = field(default_factory=list)
+    # If this is set, each scored token also gets its rank, and at least this many of the likeliest alternatives.
+    num_likeliest: int | None = None
+    scores_padding: bool = False  # Whether the only scored token is a stand-in, whose score is not wanted.
     # Each picture, with the index of its first token.
     pictures: list[tuple[int, Picture]] = field(default_factory=list)
     # The number of tokens up to the end of the document. It stays 0 unless a feature of the job needs it.
@@ -145,6 +148,8 @@ class Renderer(ModelTokenizer):
         # The special tokens that the tokenizer puts before and after a raw prompt, such as BOS and EOS.
         self._raw_start_ids, self._raw_end_ids = self._added_special_tokens()
         self._after_answer = self._text_after_answer()
+        # The token that stands before a text without context, so that its first token can be scored.
+        self.start_token_id = self._raw_start_ids[0] if self._raw_start_ids else self._loaded.start
 
     def refuse_unsupported(self, query: Query) -> None:
         """Raise RowError if the query asks for something that this model or this job cannot do."""
@@ -163,6 +168,8 @@ class Renderer(ModelTokenizer):
         if settings.thinking_budget is not None and not can_think:
             problem = "it needs a chat with a model that marks its thoughts, like <think>; remove it"
             raise RowError(ErrorCode.UNSUPPORTED, "thinking_budget", problem)
+        if query.images and (settings.prompt_logprobs is not None or query.continuation):
+            raise RowError(ErrorCode.UNSUPPORTED, query.input_field, "a likelihood is of text alone; give no images")
         if settings.rotations > 1 and not self.format.option:
             problem = "the prompt format shows no options to rotate; remove it"
             raise RowError(ErrorCode.UNSUPPORTED, "rotations", problem)
@@ -215,6 +222,12 @@ class Renderer(ModelTokenizer):
             prompt.prefix_length = self._prefix_length(conversation, fixed or self.format, splicer, encoded.token_ids)
         return prompt
 
+    def plain_tokens(self, text: str) -> list[int]:
+        """Return the tokens of a user's text by itself: without a template, special tokens or control tokens."""
+        has_control_text = self.control.hide(text) != text
+        tokenize = self.control.tokenize_exchanged if has_control_text else self.control.tokenize
+        return tokenize(text).ids
+
     def after_thought(self, prompt: Prompt, written: list[int], thought: Any) -> Prompt:
         """Return a copy of the prompt, extended with the model's reasoning and a cue such as "Final answer:".
 
@@ -245,7 +258,8 @@ class Renderer(ModelTokenizer):
         else:
             self._refuse_placeholders(prompt, query)
         prompt_length = len(prompt.token_ids)
-        if query.generates:  # The pictures may have made the prompt longer, which leaves less room for the reply.
+        if query.generates and not prompt.scored_ids:
+            # The pictures may have made the prompt longer, which leaves less room for the reply.
             prompt.max_tokens = self.reply_limit(query, prompt_length)
         limits.check_length(
             query,
@@ -312,7 +326,9 @@ class Renderer(ModelTokenizer):
             text += start.to_answer
             start = ReplyStart(is_thinking=False, is_spaced=start.is_spaced)
         if reply:
-            if start.is_spaced and not text[-1].isspace():
+            # A continuation brings its own space. It gets one only where a template puts one before any reply.
+            is_verbatim = conversation.query.continuation and (not shape or reply[0].isspace())
+            if start.is_spaced and not is_verbatim and not text[-1].isspace():
                 text += " "
             text += self.control.hide(reply)
             if shape and conversation.query.scores_ending:

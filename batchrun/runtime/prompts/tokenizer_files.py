@@ -45,6 +45,7 @@ class LoadedTokenizer:
     chat: ChatTemplate | None = None
     ends: frozenset[int] = frozenset()  # The EOS tokens, which end any generation.
     chat_ends: frozenset[int] = frozenset()  # The tokens that end a generation only in a chat.
+    start: int | None = None  # The token that training put before a text: BOS, or else EOS.
     system: str | None = None  # The system message for chats that have none.
     absence: str | None = None  # If the model has no tokenizer, this says why, and `backend` is an empty stand-in.
 
@@ -68,7 +69,7 @@ def load_tokenizer(checkpoint: Checkpoint, day: str | None, picture: str | None 
 
 def _load_with_transformers(checkpoint: Checkpoint, day: str | None, picture: str | None) -> LoadedTokenizer:
     """Load the tokenizer of a model's folder or of a GGUF file."""
-    wrapper = _transformers_tokenizer(checkpoint)
+    wrapper = transformers_tokenizer(checkpoint)
     backend = wrapper.backend_tokenizer
     _check_round_trip(backend)
 
@@ -84,11 +85,15 @@ def _load_with_transformers(checkpoint: Checkpoint, day: str | None, picture: st
     if isinstance(checkpoint, GgufCheckpoint):
         ends.update(usual_ends(backend))
     return LoadedTokenizer(
-        backend, chat, ends=_within_vocab(ends, checkpoint), chat_ends=_within_vocab(chat_ends, checkpoint)
+        backend,
+        chat,
+        ends=_within_vocab(ends, checkpoint),
+        chat_ends=_within_vocab(chat_ends, checkpoint),
+        start=wrapper.eos_token_id if wrapper.bos_token_id is None else wrapper.bos_token_id,
     )
 
 
-def _transformers_tokenizer(checkpoint: Checkpoint) -> Any:
+def transformers_tokenizer(checkpoint: Checkpoint) -> Any:
     """Load the transformers tokenizer. Prefer the one in an adapter's folder, since the adapter was trained with it."""
     from transformers import AutoConfig
 
@@ -187,6 +192,7 @@ def _load_for_single_file(checkpoint: FileCheckpoint, day: str | None) -> Loaded
             _standalone_template(template, day, named_tokens={}),
             ends=frozenset(_known_ids(backend, "<eos>", "<|endoftext|>")),
             chat_ends=frozenset(_known_ids(backend, "<|im_end|>")),
+            start=next(iter(_known_ids(backend, "<bos>", "<eos>", "<|endoftext|>")), None),
         )
 
     named_tokens = _named_tokens(checkpoint)
@@ -195,6 +201,7 @@ def _load_for_single_file(checkpoint: FileCheckpoint, day: str | None) -> Loaded
         backend,
         _standalone_template(checkpoint.chat_template() or _LULU_CHAT, day, named_tokens),
         ends=frozenset(possible_ends[:1]),
+        start=next(iter(_known_ids(backend, named_tokens.get("bos_token", "")) + possible_ends), None),
         system=_LULU_SYSTEM,
     )
 

@@ -46,8 +46,10 @@ class Sequence(Generic[Task]):
     room: int
     # The number of tokens that it added to the radix tree when it was queued.
     num_new_tokens: int = 0
-    # The number of tokens at the end of the prompt whose logits are needed. They are all computed in one step.
+    # The number of tokens at the end of the prompt whose logits are needed.
     num_read: int = 1
+    # The indices, among those, of the ones that its latest step computed. Many of them take several steps.
+    read_now: range = range(1)
     # Its number in the order of arrival.
     serial: int = 0
     # Its batch slot, while it runs.

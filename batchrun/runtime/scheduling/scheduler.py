@@ -198,19 +198,27 @@ class Scheduler(Generic[Task]):
         # Prefill takes what is left of the token budget, and always makes some progress.
         budget = max(self.step_tokens - len(num_to_compute) - len(decoding_batch_slots), 1)
         prefilling = self._prefilling[stage]
+        partly_read = None
         while budget > 0:
             if not prefilling:
                 was_admitted = stage == FIRST_STAGE and self._admit_next()
                 if not was_admitted:
                     break
-            budget, is_complete = _plan_prefill(prefilling[0], stage, num_to_compute, budget)
+            sequence = prefilling[0]
+            budget, is_complete = _plan_prefill(sequence, stage, num_to_compute, budget)
+            last_node = sequence.tail
+            if sequence.num_read > 1:
+                last_node, sequence.read_now = _planned_reads(sequence, stage, num_to_compute)
             if is_complete:
-                sequence = prefilling.popleft()
-                ready.append(sequence)
-                num_to_read[sequence.tail] = sequence.num_read
+                ready.append(prefilling.popleft())
+                num_to_read[last_node] = len(sequence.read_now)
+            elif sequence.num_read > 1 and sequence.read_now:
+                partly_read = sequence
+                num_to_read[last_node] = len(sequence.read_now)
 
         step = lay_out(num_to_compute, num_to_read, stage, decoding)
         step.batch_slots = decoding_batch_slots
+        step.partly_read = partly_read
         for node, count in num_to_compute.items():
             node.num_computed[stage] += count
         decoding_sequences = self.batch_slots.sequences[decoding_batch_slots].tolist()
@@ -536,7 +544,6 @@ def _plan_prefill(
 
     Return the budget that is left, and whether the step then reaches the sequence's end.
     """
-    first_read_position = sequence.prompt_length - sequence.num_read
     for node in reversed(list(sequence.tail.lineage())):
         num_planned = num_to_compute.get(node, 0)  # Another sequence that shares the node may have planned some.
         num_done = node.num_computed[stage] + num_planned
@@ -545,12 +552,27 @@ def _plan_prefill(
             continue
 
         count = min(num_missing, max(budget, 0))
-        end_position = node.position + num_done + count
-        if sequence.num_read > 1 and end_position > first_read_position:
-            count = num_missing  # The tokens whose logits are read all go in one step, even over the budget.
         if count > 0:
             num_to_compute[node] = num_planned + count
             budget -= count
         if count < num_missing:
             return budget, False
     return budget, True
+
+
+def _planned_reads(
+    sequence: Sequence[Task], stage: int, num_to_compute: dict[RadixNode, int]
+) -> tuple[RadixNode, range]:
+    """Return a sequence's last node in the step, and the indices of its tokens to read that the step is to compute.
+
+    Those tokens may lie in several nodes, since a fragmented KV cache splits a node. Their rows are still adjacent.
+    """
+    planned_nodes = [node for node in sequence.tail.lineage() if node in num_to_compute]
+    if not planned_nodes:
+        return sequence.tail, range(0)
+    first_node = planned_nodes[-1]
+    last_node = planned_nodes[0]
+    first_read_position = sequence.prompt_length - sequence.num_read
+    start = first_node.position + first_node.num_computed[stage] - first_read_position
+    stop = last_node.position + last_node.num_computed[stage] + num_to_compute[last_node] - first_read_position
+    return last_node, range(max(start, 0), stop)

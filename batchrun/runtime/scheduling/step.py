@@ -81,6 +81,8 @@ class Step:
     logit_rows: np.ndarray = field(default_factory=_empty_table())
     # The batch slots of the sequences that only decode one token. The first logit rows are theirs.
     batch_slots: np.ndarray = field(default_factory=_empty_table())
+    # A sequence that does not end in this step, but has logits to read already. The last logit rows are its own.
+    partly_read: Any = None
     # Which layers the step runs. `tree.py` lists the stages.
     stage: int = FIRST_STAGE
     # The tokens sampled in the previous step, as a tensor that is still on the device. An entry of `token_ids` with the

@@ -112,6 +112,7 @@ def _as_output(request_output: Any) -> Output:
         prompt_logprobs=_as_logprobs(request_output.prompt_logprobs),
         num_cached=request_output.num_cached_tokens or 0,
         is_finished=request_output.finished,
+        prompt_ranks=_as_ranks(request_output.prompt_logprobs),
     )
 
 
@@ -122,6 +123,11 @@ def _as_logprobs(positions: Any) -> list[Logprobs]:
         entries = by_token or {}
         converted.append({token: entry.logprob for token, entry in entries.items()})
     return converted
+
+
+def _as_ranks(positions: Any) -> list[dict[int, int]]:
+    """Return the rank of each token that `_as_logprobs` lists."""
+    return [{token: entry.rank for token, entry in (by_token or {}).items()} for by_token in positions or ()]
 
 
 def _set_environment() -> None:

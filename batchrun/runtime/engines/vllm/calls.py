@@ -7,13 +7,14 @@ reads those of a prompt's own last tokens.
 import json
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.grammars import grammar_for
-from batchrun.runtime.kinds.kind import Reading
+from batchrun.runtime.kinds.kind import Reading, TokenScore
 from batchrun.runtime.prompts.renderer import Prompt
 from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.sampling.thought import Thought
@@ -45,6 +46,7 @@ class Output(NamedTuple):
     prompt_logprobs: list[Logprobs]  # These cover the prompt's last tokens. Entries for cached tokens are invalid.
     num_cached: int  # The number of prompt tokens that came from the prefix cache.
     is_finished: bool
+    prompt_ranks: Sequence[dict[int, int]] = ()  # The ranks of the tokens in `prompt_logprobs`.
 
 
 class Call(ABC):
@@ -192,16 +194,17 @@ class Choose(Call):
 
 
 class Score(Call):
-    """Reads the total log-probability of `prompt.scored_ids`, the tokens of one option's text."""
+    """Reads the log-probability of each of `prompt.scored_ids`."""
 
-    total: float  # The result, once `take` has returned True.
+    scores: list[TokenScore]  # The result, once `take` has returned True.
 
     def __init__(self, prompt: Prompt) -> None:
         # The prompt already ends with all but the last scored token. vLLM scores only tokens that are in its prompt.
         self.token_ids = prompt.token_ids + prompt.scored_ids[-1:]
         self._scored_ids = prompt.scored_ids
         # By default, `prompt_logprobs` bypasses the prefix cache, so vLLM would recompute the prompt for every option.
-        self.settings = _ONE_TOKEN | {"prompt_logprobs": 0, "skip_reading_prefix_cache": False}
+        num_likeliest = max(prompt.num_likeliest or 0, 1)  # The likeliest token shows whether a scored one is greedy.
+        self.settings = _ONE_TOKEN | {"prompt_logprobs": num_likeliest, "skip_reading_prefix_cache": False}
 
     def take(self, output: Output) -> bool:
         num_scored = len(self._scored_ids)
@@ -213,7 +216,12 @@ class Score(Call):
         scored = list(zip(self._scored_ids, positions, strict=True))
         if not all(token in logprobs for token, logprobs in scored):
             return False
-        self.total = sum(logprobs[token] for token, logprobs in scored)
+        self.scores = []
+        for (token, logprobs), ranks in zip(scored, output.prompt_ranks[-num_scored:], strict=True):
+            # As in greedy decoding, the lowest id wins a tie.
+            top_ids = sorted(logprobs, key=lambda candidate: (-logprobs[candidate], candidate))
+            top_logprobs = [logprobs[candidate] for candidate in top_ids]
+            self.scores.append(TokenScore(logprobs[token], top_ids[0] == token, ranks[token], top_ids, top_logprobs))
         return True
 
     def can_retry(self) -> bool:
@@ -224,7 +232,7 @@ class Score(Call):
 
 
 def reading_calls(prompt: Prompt) -> list[Call]:
-    """Return the calls that get the options' log-probabilities for one prompt of a multiple-choice question."""
+    """Return the calls that read a prompt's scored tokens, or its candidates for the next token."""
     if prompt.scored_ids:
         return [Score(prompt)]
     choice_ids = prompt.choice_token_ids or []
@@ -238,7 +246,7 @@ def reading_of(prompt: Prompt, calls: list[Any]) -> Reading:
     The Reading's `logits` are really log-probabilities, since vLLM cannot return raw logits alongside them.
     """
     if prompt.scored_ids:
-        return Reading([calls[0].total])
+        return Reading.of_scored_tokens(calls[0].scores)
     choice_ids = prompt.choice_token_ids or []
     logprobs = [calls[index // MOST_CHOSEN].logprobs[token] for index, token in enumerate(choice_ids)]
     # `mass` is the total probability of the choices. Rounding could push it above 1, and a NaN is reported later.

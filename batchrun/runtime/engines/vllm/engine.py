@@ -13,13 +13,14 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from batchrun.core.errors import ErrorCode, JobError, RowError
+from batchrun.core.kinds import PERPLEXITY
 from batchrun.core.requests import Answer, Outcome, Query
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.config import ModelConfig
 from batchrun.runtime.engines.vllm.calls import Call, Output, Write, reading_calls, reading_of
 from batchrun.runtime.engines.vllm.spec import VllmSpec
 from batchrun.runtime.kernels.streams import stream_key
-from batchrun.runtime.kinds import after_reasoning, columns, implementation_of, render
+from batchrun.runtime.kinds import after_reasoning, columns, implementation_of, render, with_samples, writes_after
 from batchrun.runtime.kinds.kind import ReadingKind
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
@@ -162,10 +163,9 @@ class VllmEngine:
         if refusal:
             raise refusal
         branches = []
-        prompts = render(self.renderer, query) * query.settings.n  # Repeat the prompts for each of the n samples.
-        for sample, prompt in enumerate(prompts):
+        for sample, prompt in enumerate(with_samples(query, render(self.renderer, query))):
             self._check_fit(query, prompt)
-            if query.writes:
+            if writes_after(query, prompt):
                 random_stream = stream_key(query.settings.seed, *key, sample)
                 calls = [self._writing_call(query, prompt, random_stream)]
             else:
@@ -189,7 +189,12 @@ class VllmEngine:
         if limit < self.renderer.max_length:
             problem = f"vLLM's cache holds {limit} tokens, and it needs {needed}; {_CACHE_REMEDY}"
             raise RowError(ErrorCode.CACHE_TOO_SMALL, query.input_field, problem)
-        problem = f"vLLM writes a token after every prompt, so it needs {needed} of {limit}; shorten the text"
+        remedy = (
+            f"give --max-length {limit - VllmSpec.tokens_after_scored}"
+            if query.kind == PERPLEXITY
+            else "shorten the text"
+        )
+        problem = f"vLLM writes a token after every prompt, so it needs {needed} of {limit}; {remedy}"
         raise RowError(ErrorCode.TOO_LONG, query.input_field, problem)
 
     def _writing_call(self, query: Query, prompt: Prompt, random_stream: str) -> Call:
@@ -306,13 +311,18 @@ class VllmEngine:
         """Return the outcome of a task whose calls have all succeeded."""
         query = task.query
         kind = implementation_of(query)
-        if isinstance(kind, ReadingKind):
-            results = [kind.interpreted(prompt, reading_of(prompt, calls)) for prompt, calls in task.branches]
-            if not all(result.is_finite for result in results):
+        results: list[Any] = []
+        for prompt, calls in task.branches:
+            if isinstance(calls[0], Write):
+                results.append(calls[0].generation)
+                continue
+            reading = reading_of(prompt, calls)
+            if isinstance(kind, ReadingKind):
+                reading = kind.interpreted(prompt, reading)
+            if not reading.is_finite:
                 problem = "the model's logits are not finite; check its weights, or try --precision fp32"
                 return RowError(ErrorCode.NON_FINITE_LOGITS, query.input_field, problem)
-        else:
-            results = [branch.calls[0].generation for branch in task.branches]
+            results.append(reading)
         prompts = [branch.prompt for branch in task.branches]
         return Answer(
             prompt_tokens=task.prompt_tokens,
@@ -320,5 +330,5 @@ class VllmEngine:
             executed_layers=self.backend.config.num_layers,
             execution="cached",
             effort=query.settings.effort,
-            **columns(query, prompts, results),
+            **columns(self.renderer, query, prompts, results),
         )

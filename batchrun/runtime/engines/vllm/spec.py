@@ -12,6 +12,7 @@ import msgspec
 
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.core.errors import ErrorCode, Refusal, RowError
+from batchrun.core.kinds import ECHO, LOGLIKELIHOOD, PERPLEXITY
 from batchrun.core.requests import Query
 from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import EngineOptions
@@ -20,6 +21,7 @@ from batchrun.runtime.load_config import LoadConfig
 
 RELEASE = "0.32"  # All our uses of vLLM's API were checked against the source of this release.
 
+_NAMED_KINDS = (LOGLIKELIHOOD, PERPLEXITY, ECHO)  # `calls.py` serves these, and those that follow from the fields.
 # These request settings must be left at their defaults.
 _UNSUPPORTED_REQUEST_SETTINGS = (
     "effort",
@@ -138,6 +140,7 @@ class VllmSpec(EngineSpec):
     runs_without_cuda = True
     has_cpu_ranks = True
     serves_sessions = True
+    tokens_after_scored = 2  # It reads the last scored token too, and always generates one.
 
     def refuse_job(
         self, load_config: LoadConfig, precision: str, defaults: Mapping[str, Any], requires_installed: bool
@@ -189,7 +192,7 @@ def _conflicts_of_job(load_config: LoadConfig, precision: str, defaults: Mapping
 
 def _conflicts_of_query(query: Query) -> Iterator[_Conflict]:
     """Yield each field of the query that vLLM does not support."""
-    if query.named_kind:  # `calls.py` knows only the kinds that follow from a record's fields.
+    if query.named_kind and query.named_kind not in _NAMED_KINDS:
         yield _Conflict("kind", "")
     settings: Any = query.settings
     yield from _conflicting_settings(msgspec.structs.asdict(settings))

@@ -66,7 +66,7 @@ def pop_gold(flags: dict[str, Any], make_job: Callable[[dict[str, Any]], Job] = 
     `make_job` builds the job from the remaining flags. It is called only to match a --gold-file to the job's rows.
     """
     from batchrun.quality.gold import GoldReader
-    from batchrun.results.review import read_gold_files
+    from batchrun.results.gold_files import read_gold_files
 
     fields = flags.pop("gold")
     read_as = flags.pop("gold_as")

@@ -27,10 +27,9 @@ from batchrun.jobs.job import Job
 @options.flag("--manifest-order", is_flag=True, help="Order the rows as the manifest does.")
 @options.flag("--wide", is_flag=True, help="One row per input row: its columns, and each question's label.")
 @options.flag("--overlay", type=options.PATH, metavar="DIR", help="Another output, whose answers replace these.")
-@options.flag(
-    "--review", type=options.COUNT, metavar="N", help="As --wide, but the N rows most worth a person's label."
-)
+@options.flag("--review", type=options.COUNT, metavar="N", help="As --wide, but N rows drawn for a person to label.")
 @options.gold
+@options.extract
 @options.uncalibrated
 @options.as_json
 def export(
@@ -40,6 +39,7 @@ def export(
     wide: bool,
     overlay: Path | None,
     review: int | None,
+    extract: str | None,
     uncalibrated: bool,
     as_json: bool,
     **flags: Any,
@@ -55,12 +55,15 @@ def export(
     gold = pop_gold(flags)
     if gold.is_named and not review:
         raise Refusal("--gold and --gold-file say which rows need no review, so they need --review")
+    if extract and not wide:
+        raise Refusal("--extract adds a column to the wide table, so it needs --wide")
     shape = Shape(
         wide=wide or bool(review),
         calibrated=not uncalibrated,
         overlay=other_output_folder(overlay),
         review=review,
         gold=gold,
+        extract=extract,
     )
     job = _job_for_order(flags, needs_manifest=manifest_order or shape.wide, file_format=file_format)
     num_rows = export_results(output_folder(flags), target, file_format, job, shape)

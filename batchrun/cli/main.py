@@ -11,6 +11,7 @@ from batchrun.cli.calibrate import calibrate
 from batchrun.cli.check import check
 from batchrun.cli.compact import compact
 from batchrun.cli.doctor import doctor
+from batchrun.cli.estimate import estimate
 from batchrun.cli.evaluate import evaluate
 from batchrun.cli.export import export
 from batchrun.cli.init import init
@@ -40,6 +41,7 @@ _COMMANDS = [
     status,
     export,
     evaluate,
+    estimate,
     calibrate,
     report,
     lm_eval,

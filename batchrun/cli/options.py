@@ -13,6 +13,7 @@ import click
 
 from batchrun.cli.help import Flag
 from batchrun.core.errors import Refusal
+from batchrun.core.extraction import checked_rule
 from batchrun.core.settings.option import OPTIONS, Option
 from batchrun.core.settings.table import options_in
 from batchrun.core.shards import MAX_SHARDS
@@ -137,6 +138,13 @@ shards = flag(
 )
 compare = flag("--compare", type=PATH, metavar="DIR", help="Another output, to compare on the same rows.")
 uncalibrated = flag("--uncalibrated", is_flag=True, help="Leave out the calibration and batch priors.")
+extract = flag(
+    "--extract",
+    type=checked_rule,
+    metavar="number|boxed|none|PATTERN",
+    help="How to take the answer out of each generated text.",
+    default_text="the task's, else number if the gold values are numbers",
+)
 skip_unmatched = flag("--skip-unmatched", is_flag=True, help="Leave out the rows whose gold value names no option.")
 # These three flags say where the known right ("gold") answers are. `common.pop_gold` reads them.
 gold = _stacked(
@@ -153,7 +161,7 @@ gold = _stacked(
         help="How a gold value names an option. index counts from 0, number from 1.",
         default_text="what fits",
     ),
-    flag("--gold-file", type=PATH, multiple=True, help="More gold values by id, such as a finished review."),
+    flag("--gold-file", type=PATH, multiple=True, help="More gold values by id or by text, such as a finished review."),
 )
 
 

@@ -16,11 +16,18 @@ from batchrun.jobs.console import say
 @options.target_file("The page to write.", default_text="<output>.html")
 @options.gold
 @options.skip_unmatched
+@options.extract
 @options.compare
 @options.uncalibrated
 @options.as_json
 def report(
-    target: Path | None, compare: Path | None, uncalibrated: bool, skip_unmatched: bool, as_json: bool, **flags: Any
+    target: Path | None,
+    compare: Path | None,
+    extract: str | None,
+    uncalibrated: bool,
+    skip_unmatched: bool,
+    as_json: bool,
+    **flags: Any,
 ) -> int:
     """Write one self-contained HTML page about the results."""
     from batchrun.results.report import write_report
@@ -37,6 +44,7 @@ def report(
         target,
         is_calibrated=not uncalibrated,
         skips_unmatched=skip_unmatched,
+        extract=extract,
     )
     say(f"the report is {target}")
     print_result({"file": str(target)}, [], as_json)

@@ -41,3 +41,9 @@ def columns_by(scorer: Scorer, view_scores: Sequence[Sequence[float]], state: np
         "strategy": scorer.name,
         "review_reason": scorer.review_reason,
     }
+
+
+def rotation_shifts(rotations: int, num_options: int) -> list[int]:
+    """Return evenly spaced shifts, such as [0, 2] for 2 rotations of 4 options. Shift s puts option s first."""
+    count = min(rotations, num_options)
+    return [index * num_options // count for index in range(count)]

@@ -12,7 +12,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import numpy as np
@@ -23,13 +23,23 @@ from batchrun.core.errors import Refusal
 from batchrun.core.requests import canonical_json
 from batchrun.io.keys import strings_of
 from batchrun.quality import decisions, metrics, thresholds
-from batchrun.quality.graded import Decisions, GradedQuestions, Outcomes, count_of, outcomes_of, without_review
+from batchrun.quality.graded import (
+    Decisions,
+    GradedQuestions,
+    Outcomes,
+    count_of,
+    joined_weights,
+    outcomes_of,
+    without_review,
+)
 from batchrun.quality.metrics import Metrics
 from batchrun.quality.priors import Priors
 from batchrun.quality.temperature import best_temperature
 
 _MIN_GOLD_ROWS = 20  # One fit needs at least this many gold rows.
-_WITNESSES_PER_FIT = 32
+# Of a review, at most this share of the surest rows is held out, so that some are left to fit the temperature on.
+_LARGEST_HELD_OUT_CHANCE = 0.75
+WITNESSES_PER_FIT = 32
 _MIN_WITNESSES_PER_QUESTION = 8  # A fit that pools several questions keeps this many for each, if there are enough.
 _MAX_LISTED_CHARACTERS = 200  # A message cuts its list of question ids to this length.
 
@@ -90,8 +100,8 @@ class _Goal:
 def calibrate(questions: GradedQuestions, precision: float, held_out_share: float, confidence: float) -> Calibration:
     """Fit every question that has enough gold decisions, and pool the others into one fit.
 
-    Rows that were labelled in a review are left out. They were picked as the least confident, so they say nothing about
-    the precision of the accepted rows.
+    The rows of a review without weights are left out. They were picked as the least confident, so they say nothing
+    about the precision of the accepted rows.
     """
     sampled = without_review(questions)
     num_reviewed = sum(count_of(question.part(is_from_review=True).decisions) for question in questions.values())
@@ -138,7 +148,7 @@ def _too_few_rows(goal: _Goal, num_reviewed: int) -> Refusal:
     if num_reviewed:
         message += (
             f". The {num_reviewed:,} from a review do not count, since they were chosen as the least confident; "
-            "label a random sample of the rows"
+            "label a random sample, as `batchrun export --review N` draws one"
         )
     else:
         message += "; `batchrun evaluate` counts them"
@@ -152,12 +162,10 @@ def _percent(share: float) -> str:
 def _fit(question_ids: list[str | None], blocks: list[Decisions], goal: _Goal) -> Fit:
     """Fit a temperature on some of the rows, and test it and the threshold on the rest."""
     num_rows = count_of(blocks)
-    num_held_out = round(num_rows * goal.held_out_share)
-    num_held_out = min(max(num_held_out, 1), num_rows - 1)  # Neither side may be empty.
     order = _order_by_id_hash(blocks)
-    is_held_out = np.zeros(num_rows, bool)
-    is_held_out[order[:num_held_out]] = True
     witnesses = _witnesses(blocks, order, len(question_ids))
+    is_held_out, blocks = _split(blocks, order, goal.held_out_share)
+    num_held_out = int(is_held_out.sum())
     del order  # Free its 8 bytes per row before fitting.
 
     temperature = best_temperature(blocks, is_used=~is_held_out)
@@ -190,6 +198,32 @@ def _fit(question_ids: list[str | None], blocks: list[Decisions], goal: _Goal) -
         witnesses=witnesses,
         rows_needed=goal.gold_rows_needed(),
     )
+
+
+def _split(blocks: list[Decisions], order: np.ndarray, held_out_share: float) -> tuple[np.ndarray, list[Decisions]]:
+    """Return which rows are held out, and the blocks with weights that make either side stand for the table.
+
+    The exact test of a threshold needs a uniform sample. So where the rows have weights, a row is held out with a
+    chance in proportion to its weight, which undoes a review's preference for the doubtful ones.
+    """
+    num_rows = len(order)
+    weights = joined_weights(blocks)
+    is_held_out = np.zeros(num_rows, bool)
+    if weights is None:
+        num_held_out = min(max(round(num_rows * held_out_share), 1), num_rows - 1)  # Neither side may be empty.
+        is_held_out[order[:num_held_out]] = True
+        return is_held_out, blocks
+
+    largest_chance = max(held_out_share, _LARGEST_HELD_OUT_CHANCE)
+    chances = weights * min(held_out_share / weights.mean(), largest_chance / weights.max())
+    is_held_out[order] = (np.arange(num_rows) + 0.5) / num_rows < chances[order]  # `order` is a random shuffle.
+    is_held_out[order[0]] = True
+    is_held_out[order[-1]] = False
+    new_weights = np.where(is_held_out, 1, weights / (1 - chances))
+    new_weights[~is_held_out] /= new_weights[~is_held_out].mean()
+    block_ends = np.cumsum([len(block) for block in blocks])
+    by_block = np.split(new_weights, block_ends[:-1])
+    return is_held_out, [replace(block, weights=own) for block, own in zip(blocks, by_block, strict=True)]
 
 
 def _metrics_of_accepted(testing: Outcomes, threshold: float | None) -> Metrics:
@@ -230,7 +264,7 @@ def _witnesses(blocks: list[Decisions], order: np.ndarray, num_questions: int) -
 
     A pooled fit needs witnesses from every question, since any one of them may later be reworded.
     """
-    num_per_question = max(_WITNESSES_PER_FIT // num_questions, _MIN_WITNESSES_PER_QUESTION)
+    num_per_question = max(WITNESSES_PER_FIT // num_questions, _MIN_WITNESSES_PER_QUESTION)
     if num_questions == 1:  # The first rows are all that is needed, so avoid looping over the rest.
         order = order[:num_per_question]
     block_starts = np.cumsum([0] + [len(block) for block in blocks])  # `order` counts rows through all the blocks.

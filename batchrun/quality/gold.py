@@ -1,8 +1,8 @@
 """Finds each row's gold value in its metadata, and grades the rows by it.
 
 A gold value is a row's known right answer. It comes from a field of the manifest (the job's input file, whose extra
-fields are stored with each result as JSON metadata), from a --gold-file, or from a review: an export of the least
-confident rows, which a person has labelled. A reading is one way to interpret a gold value as an option, such as by the
+fields are stored with each result as JSON metadata), from a --gold-file, or from a review: an export of rows that
+were drawn for a person to label. A reading is one way to interpret a gold value as an option, such as by the
 option's text or by its position. A `GoldCell` holds the candidate gold values of one row.
 
 `GoldReader` is the entry point. It first collects the rows of the fields that could be gold (`gold_rows.py`). Only
@@ -15,8 +15,9 @@ Rows arrive as Arrow tables. For speed, Python code runs once for each distinct 
 each distinct pair of gold value and options, rather than once per row.
 """
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -31,13 +32,18 @@ from batchrun.core.errors import Refusal
 from batchrun.core.requests import GOLD, GOLD_FIELDS, OPTION_LABELS, SEEN
 from batchrun.io.keys import strings_of
 from batchrun.io.schema import Row
-from batchrun.quality import readings
+from batchrun.quality import readings, sampling
 from batchrun.quality.decisions import MULTI_LABEL
 from batchrun.quality.gold_rows import REVIEWED, FieldRows, GoldCell, QuestionTable, read_field
 from batchrun.quality.gold_rows import STALE as STALE
 from batchrun.quality.graded import GradedQuestion, GradedQuestions, count_of
+from batchrun.quality.text_grading import extract_numbers_by_default
 
 REVIEW_ID = "batchrun_id"  # The id column of a review file. A gold file that has this column is a review.
+# These columns of a review say with what probability each row was drawn, and from how many rows.
+REVIEW_PROBABILITY = "batchrun_probability"
+REVIEW_POOL = "batchrun_pool"
+REVIEW_EQUAL = "batchrun_equal"  # The ids of the other drawn rows that equal this one, as a JSON list.
 SOURCE_FILE = "the file"  # The key under which each row of a gold file records the path of that file.
 _MAX_SEEN_FIELDS = 1000
 
@@ -52,6 +58,14 @@ class _MetadataKeys(NamedTuple):
 
     candidates: dict[str, str]  # Maps the name of each field that could be gold to its key, the likeliest first.
     reviewed: str  # The key of the column that a reviewer fills in.
+
+
+class _FileValue(NamedTuple):
+    """What the gold files say of one row."""
+
+    value: Any
+    is_in_sample: bool
+    draw: tuple[float, float] | None  # As in `GoldCell`.
 
 
 def reviewed_column(question_id: str | None) -> str:
@@ -94,8 +108,10 @@ class GoldReader:
         self.is_named = bool(self._named_fields or files)  # Whether the user has said where the gold values are.
         self.seen_fields: dict[str, None] = {}  # An ordered set of all field names in the metadata, for messages.
         self.unknown_ids = set(self._file_rows)  # The ids in the gold files that have not matched any row yet.
-        # The columns that the task file declares as some question's gold. They are never guessed for another question.
-        self.claimed_columns: Collection[str] = ()
+        # The columns that the task file declares as each question's gold. They are never guessed for another question.
+        self.task_columns: Mapping[str | None, set[str]] = {}
+        # This gives the rule by which a question's answers are extracted from its texts, if the user has set one.
+        self.rule_of: Callable[[str | None], str | None] = lambda question_id: None
 
     def has_value(self, row: Row) -> bool:
         """Return whether the row has a gold value.
@@ -120,15 +136,16 @@ class GoldReader:
         by_name = {_normalized(name): value for name, value in fields.items()}
         return {name: by_name[name] for name in self._candidate_fields(question_id) if _is_filled(by_name.get(name))}
 
-    def questions(self, tables: Iterable[pa.Table]) -> GradedQuestions:
+    def questions(self, tables: Iterable[pa.Table], num_omitted: Mapping[str | None, int] = {}) -> GradedQuestions:
         """Grade the rows of all the tables, and return them by question id, sorted.
 
         Each question gets one gold field: the likeliest candidate that any of its rows has. Values from reviews and
-        gold files take precedence over that field.
+        gold files take precedence over that field. `num_omitted` counts, by question id, any rows without a gold value
+        that the tables leave out.
         """
         present_fields: dict[str | None, set[str]] = defaultdict(set)  # By question id.
         collected: dict[tuple[str | None, str], FieldRows] = {}  # By question id and field.
-        num_answered = Counter[str | None]()
+        num_answered = Counter(num_omitted)
         for table in tables:
             question_ids = column_of(table, "question_id")
             for rows in grouped(codes_of(question_ids)):
@@ -144,11 +161,15 @@ class GoldReader:
 
         questions = self._read_chosen_fields(present_fields, collected)
         for question_id, question in questions.items():
+            question.num_answered = num_answered[question_id]
             num_with_gold = count_of(question.blocks) + question.unmatched + question.seen
-            if num_with_gold == num_answered[question_id]:
+            if num_with_gold == question.num_answered:
                 # Every row has a gold value, so there is no selection bias: treat reviewed rows like the others.
                 question.decisions = [replace(block, is_from_review=False) for block in question.decisions]
                 question.texts = [replace(block, is_from_review=False) for block in question.texts]
+            else:
+                questions[question_id] = sampling.weighted(question)
+        extract_numbers_by_default(questions)
         self._refuse_unused_flags(present_fields, questions)
         return dict(sorted(questions.items(), key=lambda item: item[0] or ""))
 
@@ -171,7 +192,9 @@ class GoldReader:
                     continue
                 key = (rows.question_id, field_name)
                 if key not in collected:
-                    collected[key] = FieldRows(field_name, self.read_as, self._earlier_rules)
+                    collected[key] = FieldRows(
+                        field_name, self.read_as, self._earlier_rules, self.rule_of(rows.question_id)
+                    )
                 collected[key].add(rows, has_gold=is_wanted_cell[rows.cell_of_row], is_from_review=is_from_review)
 
     def _read_chosen_fields(
@@ -223,7 +246,8 @@ class GoldReader:
         if self._named_fields:  # The user has named other questions' fields, so nothing is guessed.
             return [GOLD]
         likely_names = [(question_id or "").lower(), *GOLD_FIELDS]
-        return [GOLD] + [name for name in likely_names if name not in self.claimed_columns]
+        claimed_columns = set().union(*self.task_columns.values())
+        return [GOLD] + [name for name in likely_names if name not in claimed_columns]
 
     def _likeliest_field(self, question_id: str | None, present_fields: set[str]) -> str:
         """Return the first candidate that is among these fields, or "" if none is."""
@@ -277,7 +301,7 @@ class GoldReader:
             elif name == GOLD:  # Keep a task's gold field even when empty, so that no other field is guessed.
                 values[name] = None
 
-        reviewed_value, is_in_sample = self._value_in_files(question_id, request_id or "")
+        reviewed_value, is_in_sample, draw = self._value_in_files(question_id, request_id or "")
         if reviewed_value is None:
             reviewed_value = metadata.get(actual_keys.reviewed)
         is_reviewed = _is_filled(reviewed_value)
@@ -288,16 +312,18 @@ class GoldReader:
             is_seen=metadata.get(SEEN) is True,
             option_labels=metadata.get(OPTION_LABELS, []),
             is_from_review=is_reviewed and not is_in_sample,
+            draw=draw,
         )
 
-    def _value_in_files(self, question_id: str | None, request_id: str) -> tuple[Any, bool]:
-        """Return the last value that the gold files give a row, or None, and whether the row is in a sample.
+    def _value_in_files(self, question_id: str | None, request_id: str) -> _FileValue:
+        """Return the last value that the gold files give a row, or None, and how the row came to be labelled.
 
         "In a sample" means that an ordinary gold file labels the row, so it was not picked for its low confidence as
         the rows of a review are.
         """
         last_value = None
         is_in_sample = False
+        draw = None
         first_value_by_file: dict[str, Any] = {}
         for file_row in self._file_rows.get(request_id, ()):
             self.unknown_ids.discard(request_id)
@@ -309,7 +335,8 @@ class GoldReader:
             last_value = value
             if REVIEW_ID not in file_row:
                 is_in_sample = True
-        return last_value, is_in_sample
+            draw = draw or _draw_of(file_row)
+        return _FileValue(last_value, is_in_sample, draw)
 
     def _value_in_file_row(self, question_id: str | None, file_row: Row) -> Any:
         """Return the question's gold value in one row of a gold file, or None if it has none."""
@@ -319,7 +346,29 @@ class GoldReader:
         # A review's file also has the manifest's own columns. They count only if --gold names them.
         if REVIEW_ID in file_row and not self._named_fields:
             return None
-        return next(iter(self.values_of(question_id, file_row).values()), None)
+        values = list(self.values_of(question_id, file_row).values())
+        own_columns = self.task_columns.get(question_id, set())
+        if len(own_columns) == 1 and not self._named_fields:  # The file may name its column as the manifest does.
+            values.insert(0, file_row.get(min(own_columns)))
+        return next(filter(_is_filled, values), None)
+
+
+def _draw_of(file_row: Row) -> tuple[float, float] | None:
+    """Return the probability with which a review drew a row, and from how many rows, if its file says."""
+    if not _is_filled(file_row.get(REVIEW_PROBABILITY)):
+        return None
+    try:
+        # A spreadsheet may have saved the number with a decimal comma.
+        probability = float(str(file_row[REVIEW_PROBABILITY]).replace(",", "."))
+        pool = float(file_row.get(REVIEW_POOL) or 0)
+    except ValueError:
+        probability = pool = 0
+    if not (0 < probability <= 1 and 1 <= pool < math.inf):
+        raise Refusal(
+            f"--gold-file {file_row[SOURCE_FILE]}: the row {file_row.get(REVIEW_ID)} has lost the numbers in its "
+            f"{REVIEW_PROBABILITY} and {REVIEW_POOL}; keep those columns as they were exported"
+        )
+    return probability, pool
 
 
 def _normalized(field_name: str) -> str:
@@ -347,7 +396,8 @@ def _refuse_contradiction(first: Any, second: Any, file_row: Row) -> None:
     if str(first).strip().casefold() == str(second).strip().casefold():
         return
     request_id = file_row.get(REVIEW_ID, file_row.get("id"))
+    row_name = "one text" if request_id is None else f"the row {request_id}"
     raise Refusal(
-        f"--gold-file {file_row.get(SOURCE_FILE, '')} gives the row {request_id} two gold values, "
+        f"--gold-file {file_row.get(SOURCE_FILE, '')} gives {row_name} two gold values, "
         f"'{str(first)[:40]}' and '{str(second)[:40]}'; keep only one of them"
     )

@@ -9,6 +9,7 @@ rows have been seen, because only then can the reading be chosen.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -16,15 +17,16 @@ import numpy as np
 import pyarrow as pa
 
 from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_value
-from batchrun.core.kinds import EMBEDDING
+from batchrun.core.extraction import NUMBER, WHOLE_TEXT
+from batchrun.core.kinds import DECISION, GENERATION
 from batchrun.core.requests import GOLD
-from batchrun.io.keys import strings_of
 from batchrun.io.schema import Row
 from batchrun.quality import ties
 from batchrun.quality.decisions import MULTI_LABEL, Probabilities, lengths_of, matrix_of
-from batchrun.quality.graded import Decisions, GradedQuestion, GradedQuestions, Texts
-from batchrun.quality.matching import match_of
+from batchrun.quality.graded import GRADE, Decisions, GradedQuestion, GradedQuestions, Texts
+from batchrun.quality.json_fields import grade_fields
 from batchrun.quality.pending_gold import Case, PendingGold, apply_reading, pending_gold_of
+from batchrun.quality.text_grading import grade_answers, grade_whole_texts, is_number, samples_in
 
 STALE = "stale"  # The status of a result whose request has since changed in the manifest (the input file).
 REVIEWED = "_reviewed"  # The field under which the values of reviews and of gold files are collected.
@@ -42,7 +44,8 @@ class GoldCell(NamedTuple):
     values: Row  # The non-empty values by field name. A task's gold field is included even when empty, as None.
     is_seen: bool  # The row is a few-shot example, or a linear probe was fitted on it.
     option_labels: list[str]  # The row's own names for its options.
-    is_from_review: bool  # A review (labels for the least confident rows) gave it a value, and no other gold file did.
+    is_from_review: bool  # A review gave it a value, and no other gold file did.
+    draw: tuple[float, float] | None = None  # The probability with which that review drew it, and from how many rows.
 
 
 class QuestionTable(NamedTuple):
@@ -57,6 +60,11 @@ class QuestionTable(NamedTuple):
         names = [name for name in _KEPT_COLUMNS if name in self.table.schema.names]
         return self.table.select(names).take(rows)
 
+    def draws(self, rows: np.ndarray) -> np.ndarray:
+        """Return the `draws` of a block of these rows, which are from a review."""
+        by_cell = np.array([cell.draw or (np.nan, np.nan) for cell in self.cells])
+        return by_cell[self.cell_of_row[rows]]
+
 
 @dataclass
 class FieldRows:
@@ -65,9 +73,9 @@ class FieldRows:
     name: str  # The name of the field.
     read_as: str | None  # The reading that the user has asked for.
     earlier_rules: bool  # Whether to interpret values as releases up to 0.3 did.
-    question: GradedQuestion = field(
-        default_factory=GradedQuestion
-    )  # The graded generations, and counts of rows left out.
+    rule: str | None = None  # How the user wants the answer to be extracted from a generation.
+    # The graded generations, and counts of rows left out.
+    question: GradedQuestion = field(default_factory=GradedQuestion)
     pending: list[PendingGold] = field(default_factory=list)  # The decisions, which wait for a reading to be chosen.
     distinct_values: set[str] = field(default_factory=set)  # Used to find questions that have the same gold values.
 
@@ -86,10 +94,11 @@ class FieldRows:
     def add(self, source: QuestionTable, has_gold: np.ndarray, is_from_review: bool) -> None:
         """Add the rows of a table for which `has_gold` is true."""
         table = source.table
-        has_gold = has_gold & ~has_value(table["kind"], EMBEDDING)  # A vector is neither right nor wrong.
+        is_decision = has_value(table["kind"], DECISION)
+        # A vector or a likelihood is neither right nor wrong.
+        has_gold = has_gold & (is_decision | has_value(table["kind"], GENERATION))
         is_answered = has_gold & has_value(table["status"], "ok")
         is_seen = np.array([cell.is_seen for cell in source.cells])[source.cell_of_row]
-        is_decision = has_value(table["kind"], "decision")
 
         shown_name = self.name.removeprefix("_") if self.name in _INTERNAL_FIELDS else self.name
         self.question.fields.add(shown_name)
@@ -134,18 +143,30 @@ class FieldRows:
         for index in np.unique(cell_of_row).tolist():
             gold_of_cell[index] = msgspec.json.encode(source.cells[index].values[self.name])
         encoded_golds = [gold_of_cell[index] for index in cell_of_row.tolist()]
-        texts = strings_of(source.table["text"].take(rows))
-        matches = [match_of(text or "", gold) for text, gold in zip(texts, encoded_golds, strict=True)]
-
+        samples = samples_in(source.table, rows)
         kept = source.kept_columns(rows)
         if "gold" in kept.schema.names:
             kept = kept.drop_columns("gold").append_column("gold", pa.array(encoded_golds))
+
+        def grades_by(rule: str | None) -> np.ndarray:
+            grade = grade_whole_texts if rule in (None, WHOLE_TEXT) else partial(grade_answers, rule=rule)
+            return np.array(list(map(grade, samples, encoded_golds)), GRADE)
+
+        may_be_numeric = self.rule is None and all(map(is_number, set(gold_of_cell.values())))
+        field_grades = None
+        if any(b"{" in gold for gold in gold_of_cell.values()):
+            golds = [source.cells[index].values[self.name] for index in cell_of_row.tolist()]
+            first_texts = [texts[0] for texts in samples]
+            field_grades = np.fromiter(map(grade_fields, first_texts, golds), object, len(rows))
         return Texts(
             question_id=source.question_id,
             rows=kept,
-            is_correct=np.array([match.is_exact for match in matches]),
-            f1=np.array([match.f1 for match in matches]),
+            grades=grades_by(self.rule),
+            rule=None if self.rule == WHOLE_TEXT else self.rule,
+            grades_by_number=grades_by(NUMBER) if may_be_numeric else None,
+            field_grades=field_grades,
             is_from_review=is_from_review,
+            draws=source.draws(rows) if is_from_review else None,
         )
 
     def _try_all_readings(
@@ -211,6 +232,7 @@ def _decisions_without_gold(
         normalized_predictions=normalized_predictions,
         expected_values=expected_values,
         is_from_review=is_from_review,
+        draws=source.draws(rows) if is_from_review else None,
     )
 
 

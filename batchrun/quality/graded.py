@@ -2,13 +2,13 @@
 
 A gold value is a row's known right answer. A decision is an answer that is chosen among options. It consists of parts,
 each with one chosen option: a multi-label question has a yes/no part per label, and any other question has one part.
-A review is a person's labelling of the least confident rows.
+A review is a person's labelling of rows that were drawn for it, with a preference for the doubtful ones.
 
 `gold.py` makes these blocks, and metrics, calibration and the report read them. A question's blocks are never joined,
 since that would copy them all.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -19,6 +19,10 @@ from batchrun.io.schema import Row
 from batchrun.quality.decisions import MULTI_LABEL, Probabilities
 
 MAX_UNMATCHED_EXAMPLES = 3
+# The type of an array of `Grade`s (`text_grading.py`).
+GRADE = np.dtype(
+    [("is_correct", "?"), ("f1", "f8"), ("num_samples", "i2"), ("num_correct_samples", "i2"), ("has_answer", "?")]
+)
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,11 @@ class Decisions:
     normalized_predictions: np.ndarray | None = None
     # For ordered options such as ratings, the probability-weighted mean. It is NaN for a row without one.
     expected_values: np.ndarray | None = None
-    # Whether the rows were labelled because of their low confidence, which makes them a biased sample.
+    # Whether the rows were labelled because of their low confidence, and no weights make up for that bias.
     is_from_review: bool = False
+    # For the rows of a review, [rows, 2]: the probability and the pool of each one's draw, or NaN if they are unknown.
+    draws: np.ndarray | None = None
+    weights: np.ndarray | None = None  # How much each row counts (see `sampling.py`). None means equally.
 
     def __len__(self) -> int:
         return len(self.gold)
@@ -55,6 +62,8 @@ class Decisions:
             gold=self.gold[indices],
             normalized_predictions=_take_if_present(self.normalized_predictions, indices),
             expected_values=_take_if_present(self.expected_values, indices),
+            draws=_take_if_present(self.draws, indices),
+            weights=_take_if_present(self.weights, indices),
         )
 
     def row(self, index: int) -> Row:
@@ -78,15 +87,33 @@ class Texts:
 
     question_id: str | None
     rows: pa.Table  # The rows' ids, and any extra columns that the caller needs later.
-    is_correct: np.ndarray  # Whether each text matches exactly.
-    f1: np.ndarray  # The overlap of each text with its gold value, as an F1 score.
+    grades: np.ndarray  # Of the type GRADE.
+    rule: str | None = None  # The rule by which answers were extracted, or None if whole texts were compared.
+    # If no rule was given and all these rows' gold values are numbers, their grades by the last number.
+    grades_by_number: np.ndarray | None = None
+    field_grades: np.ndarray | None = None  # A `FieldGrade` or None for each row, if any gold value is an object.
+    # These three are as in `Decisions`.
     is_from_review: bool = False
+    draws: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     def __len__(self) -> int:
-        return len(self.f1)
+        return len(self.grades)
+
+    @property
+    def is_correct(self) -> np.ndarray:
+        return self.grades["is_correct"]
 
     def take(self, indices: np.ndarray) -> "Texts":
-        return replace(self, rows=self.rows.take(indices), is_correct=self.is_correct[indices], f1=self.f1[indices])
+        return replace(
+            self,
+            rows=self.rows.take(indices),
+            grades=self.grades[indices],
+            grades_by_number=_take_if_present(self.grades_by_number, indices),
+            field_grades=_take_if_present(self.field_grades, indices),
+            draws=_take_if_present(self.draws, indices),
+            weights=_take_if_present(self.weights, indices),
+        )
 
 
 @dataclass
@@ -104,6 +131,8 @@ class GradedQuestion:
     errors: int = 0  # The number of rows that failed with an error.
     stale: int = 0  # The number of rows whose request has changed in the input since it was answered.
     seen: int = 0  # The number of rows that served as few-shot examples, or that a linear probe was fitted on.
+    num_answered: int = 0  # The number of the question's answered rows, with or without a gold value.
+    has_outgrown_review: bool = False  # Whether its review was drawn from too few of those rows to stand for them.
 
     def include(self, other: "GradedQuestion") -> None:
         """Add the blocks and counts of `other` to this question, in place."""
@@ -116,6 +145,7 @@ class GradedQuestion:
         self.errors += other.errors
         self.stale += other.stale
         self.seen += other.seen
+        self.has_outgrown_review |= other.has_outgrown_review
         distinct_examples = dict.fromkeys(self.unmatched_examples + other.unmatched_examples)
         self.unmatched_examples = list(distinct_examples)[:MAX_UNMATCHED_EXAMPLES]
 
@@ -138,9 +168,10 @@ class Outcomes(NamedTuple):
 
     confidences: np.ndarray
     is_correct: np.ndarray
+    weights: np.ndarray | None = None
 
     def where(self, mask: np.ndarray) -> "Outcomes":
-        return Outcomes(self.confidences[mask], self.is_correct[mask])
+        return Outcomes(self.confidences[mask], self.is_correct[mask], _take_if_present(self.weights, mask))
 
 
 def without_review(questions: GradedQuestions) -> GradedQuestions:
@@ -153,8 +184,20 @@ def count_of(blocks: Iterable[Decisions | Texts]) -> int:
     return sum(len(block) for block in blocks)
 
 
+def weights_of(block: Decisions | Texts) -> np.ndarray:
+    """Return how much each of a block's rows counts."""
+    return np.ones(len(block)) if block.weights is None else block.weights
+
+
+def joined_weights(blocks: Sequence[Decisions | Texts]) -> np.ndarray | None:
+    """Return the weights of all the blocks' rows, or None if they all count the same."""
+    if all(block.weights is None for block in blocks):
+        return None
+    return np.concatenate([weights_of(block) for block in blocks])
+
+
 def outcomes_of(blocks: list[Decisions], temperature: float = 1.0) -> Outcomes:
     """Return the outcomes of all the blocks' rows, in their order."""
     confidences = np.concatenate([block.probabilities.confidences(temperature) for block in blocks])
     is_correct = np.concatenate([block.is_correct for block in blocks])
-    return Outcomes(confidences, is_correct)
+    return Outcomes(confidences, is_correct, joined_weights(blocks))

@@ -46,11 +46,18 @@ def match_of(text: str, encoded_gold: bytes) -> Match:
     gold_structure = structure_of(gold)
     # An object with "text" (SQuAD) or "aliases" (TriviaQA) only describes a plain answer. Any other must be matched.
     if isinstance(gold_structure, dict) and "text" not in gold_structure and "aliases" not in gold_structure:
-        # Look for the object inside the reply's prose. A truncated object does not parse, and counts as wrong.
-        text_in_braces = text[text.find("{") : text.rfind("}") + 1]
-        reply = structure_of(text_in_braces)
+        reply = object_in(text)
         return _NO_MATCH if reply is None else match_of_values(reply, gold_structure)
     return _match_of_text(text, gold, acceptable)
+
+
+def object_in(text: str) -> dict[Any, Any] | None:
+    """Return the JSON object that a reply is, or that its prose holds. A truncated one does not parse, and is None."""
+    text_in_braces = text[text.find("{") : text.rfind("}") + 1]
+    for reply in map(structure_of, (text, text_in_braces)):
+        if isinstance(reply, dict):
+            return reply
+    return None
 
 
 def _matches_of_structure(reply: dict[Any, Any] | list[Any], gold: Any, acceptable: list[str]) -> list[Match]:
@@ -62,7 +69,7 @@ def _matches_of_structure(reply: dict[Any, Any] | list[Any], gold: Any, acceptab
     matches = [match_of_values(reply, candidate) for candidate in candidates if type(candidate) is type(reply)]
 
     # A schema may wrap a plain answer, as in {"answer": "Paris"}.
-    if isinstance(reply, dict) and (len(reply) == 1 or "answer" in reply) and not _gold_is_real_object(gold_structure):
+    if isinstance(reply, dict) and (len(reply) == 1 or "answer" in reply) and not is_real_object(gold_structure):
         answer = reply.get("answer", next(iter(reply.values())))
         if not isinstance(answer, str):
             answer = msgspec.json.Encoder(enc_hook=str).encode(answer).decode()
@@ -70,7 +77,7 @@ def _matches_of_structure(reply: dict[Any, Any] | list[Any], gold: Any, acceptab
     return matches
 
 
-def _gold_is_real_object(gold_structure: Any) -> bool:
+def is_real_object(gold_structure: Any) -> bool:
     """Return whether the gold value is itself an object, rather than a SQuAD or TriviaQA wrapper of a text."""
     if not isinstance(gold_structure, dict):
         return False
@@ -86,11 +93,12 @@ def _match_of_text(text: str, gold: Any, acceptable: list[str]) -> Match:
         return Match(is_exact=abstains, f1=float(abstains))
     if isinstance(gold, bool):
         acceptable = [*acceptable, "yes" if gold else "no"]
-    answer = _final_answer(text)
-    return _best([_match_of_tokens(answer, _final_answer(gold_text)) for gold_text in acceptable])
+    answer = final_answer(text)
+    return _best([match_of_tokens(answer, final_answer(gold_text)) for gold_text in acceptable])
 
 
-def _match_of_tokens(answer: str, gold_answer: str) -> Match:
+def match_of_tokens(answer: str, gold_answer: str) -> Match:
+    """Compare two short answers by their signs if they are formulas, and otherwise by their words."""
     tokenize = formula_tokens if are_formulas(answer, gold_answer) else words
     tokens = tokenize(answer)
     gold_tokens = tokenize(gold_answer)
@@ -108,7 +116,7 @@ def _has_no_answer(gold: Any) -> bool:
     return answers in ([], [""])
 
 
-def _final_answer(text: str) -> str:
+def final_answer(text: str) -> str:
     """Return what follows GSM8K's #### or is inside MATH's \\boxed{}, or else the whole text.
 
     Unicode variants of digits and symbols are replaced by their plain forms.
@@ -119,15 +127,21 @@ def _final_answer(text: str) -> str:
         text = _VULGAR_FRACTION.sub(r" \g<0>", text)
         text = unicodedata.normalize("NFKC", text).translate(_PLAIN_SIGNS)
     text = _GSM8K_MARKER.split(text)[-1]
+    boxed = boxed_content(text)
+    return text if boxed is None else boxed
+
+
+def boxed_content(text: str) -> str | None:
+    """Return what is inside the last \\boxed{}, or None if the text has none that closes."""
     if _BOX_OPENING not in text:
-        return text
+        return None
     _, _, after_opening = text.rpartition(_BOX_OPENING)
     depth = 1  # Find the brace that closes the box. Its content may have braces of its own.
     for brace in re.finditer("[{}]", after_opening):
         depth += 1 if brace[0] == "{" else -1
         if depth == 0:
             return after_opening[: brace.start()]
-    return text
+    return None
 
 
 def _best(matches: list[Match]) -> Match:

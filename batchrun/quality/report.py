@@ -2,8 +2,8 @@
 
 The page has no script and loads nothing, and all of a user's text is escaped.
 
-A decision is an answer that is chosen among options, and a gold value is a row's known right answer. A review is a
-person's labelling of the least confident rows. Those are a biased sample, so plots and headline metrics leave them out.
+A decision is an answer that is chosen among options, and a gold value is a row's known right answer. The rows of a
+review that has no weights are a biased sample, so plots and headline metrics leave them out.
 """
 
 from collections import Counter
@@ -15,7 +15,8 @@ import numpy as np
 
 from batchrun.quality import decisions, metrics
 from batchrun.quality.calibration import Fit
-from batchrun.quality.evaluation import confusion_labels, evaluate
+from batchrun.quality.evaluation import evaluate
+from batchrun.quality.evaluation_lines import confusion_labels
 from batchrun.quality.graded import Decisions, GradedQuestions, outcomes_of, without_review
 from batchrun.quality.metrics import Metrics, ReliabilityBin
 from batchrun.quality.tally import MAX_LABELS_COUNTED, ListedRow, Tally
@@ -158,5 +159,5 @@ def _plots(blocks: list[Decisions], tally: Tally) -> Plots:
         )
         calibrated = metrics.reliability(outcomes)
     curve = metrics.coverage_curve(outcomes, _CURVE_POINTS, from_top=False)
-    coverage = [(point.num_rows / num_rows, point.accuracy) for point in curve]
+    coverage = [(point.num_rows / curve[0].num_rows, point.accuracy) for point in curve]
     return Plots(num_rows=num_rows, stored=stored, calibrated=calibrated, coverage=coverage)

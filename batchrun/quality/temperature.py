@@ -6,6 +6,7 @@ with a softmax for each: a multi-label question has a yes/no part per label, and
 
 import math
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ _LOG_TOLERANCE = 1e-4  # The search stops when it has narrowed log(temperature) 
 _MAX_ROWS_JOINED = 1 << 18
 
 
+class _Logits(NamedTuple):
+    """The logits of some rows that have the same number of options."""
+
+    values: np.ndarray  # [options, rows * parts]
+    weights: np.ndarray | None = None  # [rows * parts], unless all count the same.
+
+
 def best_temperature(blocks: list[Decisions], is_used: np.ndarray) -> float:
     """Return the maximum-likelihood temperature. `is_used` is a boolean mask over the rows of all the blocks.
 
@@ -28,7 +36,7 @@ def best_temperature(blocks: list[Decisions], is_used: np.ndarray) -> float:
 
     def log_likelihood(log_temperature: float) -> float:
         inverse_temperature = math.exp(-log_temperature)
-        log_normalizers = sum(_sum_of_logsumexps(logits, inverse_temperature) for logits in logit_groups)
+        log_normalizers = sum(_sum_of_logsumexps(group, inverse_temperature) for group in logit_groups)
         return gold_logit_sum * inverse_temperature - log_normalizers
 
     low, high = np.log(_TEMPERATURE_RANGE)
@@ -42,34 +50,41 @@ def best_temperature(blocks: list[Decisions], is_used: np.ndarray) -> float:
     return float(np.exp((low + high) / 2))
 
 
-def _logits_of(blocks: list[Decisions], is_used: np.ndarray) -> tuple[float, list[np.ndarray]]:
-    """Return the sum of the used rows' gold logits, and all their logits as arrays of [options, rows * parts]."""
+def _logits_of(blocks: list[Decisions], is_used: np.ndarray) -> tuple[float, list[_Logits]]:
+    """Return the weighted sum of the used rows' gold logits, and all their logits."""
     gold_logit_sum = 0.0
     by_num_options = defaultdict(list)
+    logit_groups = []
     start = 0
     for block in blocks:
         used_in_block = is_used[start : start + len(block)]
         start += len(block)
         logits = relative_logs(block.probabilities.take(used_in_block).parts())  # [rows, parts, options]
         gold = block.gold[used_in_block, :, None].astype(int)
-        gold_logit_sum += np.take_along_axis(logits, gold, axis=2).sum()
+        gold_logits = np.take_along_axis(logits, gold, axis=2).ravel()
+        weights = None if block.weights is None else block.weights[used_in_block].repeat(logits.shape[1])
+        gold_logit_sum += gold_logits.sum() if weights is None else gold_logits @ weights
         num_options = logits.shape[2]
         # Transpose to [options, rows * parts]. Summing over options then adds contiguous vectors, which is much faster.
-        by_num_options[num_options].append(logits.reshape(-1, num_options).T.copy())
+        columns = logits.reshape(-1, num_options).T.copy()
+        if weights is None:
+            by_num_options[num_options].append(columns)
+        else:
+            logit_groups.append(_Logits(columns, weights))
 
-    logit_groups = []
     for arrays in by_num_options.values():
         if len(is_used) < _MAX_ROWS_JOINED:
-            logit_groups.append(np.hstack(arrays))
+            logit_groups.append(_Logits(np.hstack(arrays)))
         else:
-            logit_groups += arrays
+            logit_groups += map(_Logits, arrays)
     return gold_logit_sum, logit_groups
 
 
-def _sum_of_logsumexps(logits: np.ndarray, inverse_temperature: float) -> float:
-    """Return the sum of each column's logsumexp, for logits of shape [options, rows * parts].
+def _sum_of_logsumexps(logits: _Logits, inverse_temperature: float) -> float:
+    """Return the weighted sum of each column's logsumexp.
 
     The logits are already shifted so that each column's maximum is 0, so `exp` cannot overflow.
     """
-    denominators = np.exp(logits * inverse_temperature).sum(axis=0)
-    return np.log(denominators).sum()
+    denominators = np.exp(logits.values * inverse_temperature).sum(axis=0)
+    logsumexps = np.log(denominators)
+    return logsumexps.sum() if logits.weights is None else logsumexps @ logits.weights

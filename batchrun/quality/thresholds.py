@@ -63,7 +63,7 @@ def _candidates(planning: Outcomes, precision: float) -> list[float]:
     curve[-1] = curve[-1]._replace(threshold=0.0)  # Accept every row, even one less confident than any seen here.
     p_values = []
     for point in curve:
-        num_correct = round(point.num_rows * point.accuracy)
-        p_values.append(binomial_tail(num_correct, point.num_rows, precision))
+        num_rows = round(point.num_rows)
+        p_values.append(binomial_tail(round(num_rows * point.accuracy), num_rows, precision))
     start = int(np.argmin(p_values))
     return [point.threshold for point in curve[start:]]

@@ -8,6 +8,7 @@ The structs are stored as JSON beside the tuned task file. There and in the tabl
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,13 @@ import msgspec
 import numpy as np
 
 from batchrun.core.requests import content_hash
-from batchrun.quality.metrics import interval
+from batchrun.quality import class_metrics
+from batchrun.quality.metrics import share_of
 
 # The number of standard errors by which a strategy must trail the leader to be dropped.
 _LEAD_TO_DROP = 2.0
 _LEAD_TO_DROP_EXPENSIVE = 1.0
-_KEYS_THAT_ASK_NOTHING = ("gold", "where", "id", "agreement", "recall", "precision")
+_KEYS_THAT_ASK_NOTHING = ("gold", "where", "id", "extract", "agreement", "recall", "precision")
 
 
 class Score(msgspec.Struct):
@@ -50,6 +52,7 @@ class HeldOut(msgspec.Struct):
     is_multi_label: bool
     is_of_probe: bool
     model: str | None  # A digest of the language model that made them, if one did.
+    weights: list[float] | None = None  # How much each row counts, if a review drew some of them.
 
 
 class Compared(msgspec.Struct):
@@ -91,24 +94,21 @@ def tuning_file(task: Path) -> Path:
     return task.with_suffix(".tuning.json")
 
 
-def score_of(name: str, is_correct: np.ndarray, tokens: float, layers: int) -> Score:
+def score_of(name: str, is_correct: np.ndarray, tokens: float, layers: int, weights: np.ndarray | None = None) -> Score:
     """Return a strategy's score, given whether it was correct on each row."""
-    return Score(
-        name,
-        rows=len(is_correct),
-        accuracy=float(is_correct.mean()),
-        interval=interval(int(is_correct.sum()), len(is_correct)),
-        tokens=tokens,
-        layers=layers,
-    )
+    accuracy, interval = share_of(is_correct, weights)
+    return Score(name, rows=len(is_correct), accuracy=accuracy, interval=interval, tokens=tokens, layers=layers)
 
 
-def macro_f1(gold: np.ndarray, predictions: np.ndarray) -> float:
+def macro_f1(gold: np.ndarray, predictions: np.ndarray, weights: np.ndarray | None = None) -> float:
     """Return the mean F1 of the options that are gold or predicted at least once. A prediction of -1 names none."""
-    num_options = max(gold.max(), predictions.max()) + 1
-    mentions = np.bincount(np.concatenate([gold, predictions[predictions >= 0]]), minlength=num_options)
-    hits = np.bincount(gold[gold == predictions], minlength=num_options)
-    return float(np.mean(2 * hits[mentions > 0] / mentions[mentions > 0]))
+    if weights is None:
+        weights = np.ones(len(gold))
+    pairs: class_metrics.LabelPairs = defaultdict(float)
+    for gold_option, predicted, weight in zip(gold.tolist(), predictions.tolist(), weights.tolist(), strict=True):
+        predicted_labels = (str(predicted),) if predicted >= 0 else ()
+        pairs[(str(gold_option),), predicted_labels] += weight
+    return class_metrics.macro_f1(class_metrics.class_metrics(pairs, pairs))
 
 
 def lead(first_is_correct: np.ndarray, second_is_correct: np.ndarray, weights: np.ndarray | None = None) -> float:

@@ -21,6 +21,7 @@ from batchrun.jobs.plan import plan_as_last_run
 from batchrun.jobs.resume.indexing import Indexer
 from batchrun.jobs.sources import manifest_files
 from batchrun.manifests.index import ManifestIndex
+from batchrun.quality import without_gold
 from batchrun.quality.gold import STALE
 from batchrun.results.results import Results
 
@@ -32,6 +33,7 @@ _COLUMNS = [
     "error_code",
     "error",
     "text",
+    "samples",
     "finish_reason",
     "type",
     "choices",
@@ -43,6 +45,7 @@ _COLUMNS = [
     "metadata",
     "fingerprint",
     "request_hash",
+    *without_gold.COLUMNS,
 ]
 _BATCH_SIZE = 4096  # The number of metadata values that are held as Python strings at a time.
 

@@ -50,9 +50,10 @@ class Shape:
     wide: bool = False  # Whether to export one row per manifest record, rather than one per request.
     calibrated: bool = True  # Whether the batch prior and the stored calibration are applied.
     overlay: OutputFolder | None = None  # An output whose answers replace this one's.
-    review: int | None = None  # If set to N, export only the N least confident rows of the wide table.
+    review: int | None = None  # If set to N, export only N rows of the wide table, drawn for a person to label.
     # Finds each row's known right answer. Rows that already have one are left out of a review.
     gold: GoldReader = field(default_factory=lambda: GoldReader((), read_as=None))
+    extract: str | None = None  # The value of --extract.
 
 
 class _Content(NamedTuple):
@@ -90,7 +91,7 @@ def export_results(
     """
     folder.require()
     file_format = _checked_format(file_format, target, shape)
-    results = Results(folder, task=job.task if job else None)
+    results = Results(folder, task=job.task if job else None, extract=shape.extract)
     if target is not None:
         results.check_target(target, job)
     corrections = _corrections_for(results, file_format, shape)
@@ -162,7 +163,7 @@ def _scratch_folder(target: Path | None) -> Path | None:
 
 
 def _wide_content(source: _Source, job: Job, target: Path | None, shape: Shape) -> _Content:
-    """Return the manifest's records with their answers as columns, or with --review the least confident of them."""
+    """Return the manifest's records with their answers as columns, or with --review a sample of them."""
     indexer = Indexer(job)
     index = indexer.index(WHOLE)
     scratch = _scratch_folder(target)
@@ -178,8 +179,10 @@ def _wide_content(source: _Source, job: Job, target: Path | None, shape: Shape) 
     tables = current_tables(source.results, {"manifest": job.manifest})
     rows = export.as_rows(map(source.adjusted, tables))
     # A column that the task declares as one question's gold must not be guessed as another question's.
-    shape.gold.claimed_columns = gold_columns_of(job.task_content)
-    review = review_table(wide, index, rows, shape.gold, shape.review)
+    shape.gold.task_columns = gold_columns_of(job.task_content)
+    # The rows that --sample tried were drawn at random, so a review of them stands for the whole table.
+    answered_share = 1 - wide.num_unanswered / len(index.entries) if job.sample else 1.0
+    review = review_table(wide, index, rows, shape.gold, shape.review, answered_share)
     return _Content(_checking_at_end(iter([review]), indexer.check_unchanged), review.schema, len(review))
 
 

@@ -70,6 +70,14 @@ def follow(
     return by_id
 
 
+def shown_columns_of(job: Job) -> tuple[str, ...]:
+    """Return the columns that the model is shown, or none if the manifest cannot be read."""
+    try:
+        return _layout_of(open_manifest(job, warn=lambda warning: None)).shown_columns
+    except JobError:
+        return ()
+
+
 def _has_content(mention: Mention, shown_columns: tuple[str, ...]) -> bool:
     """Return whether a mention has a digest of its row's content, or any of that content itself."""
     return bool(mention.digest) or not mention.cells.keys().isdisjoint(shown_columns)

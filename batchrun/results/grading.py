@@ -19,13 +19,13 @@ from batchrun.quality import calibration, evaluation
 from batchrun.quality.gold import GoldReader
 from batchrun.quality.graded import GradedQuestions
 from batchrun.quality.pending_gold import refuse_unreadable
+from batchrun.quality.without_gold import UngradedMetrics
 from batchrun.results.current import current_tables
 from batchrun.results.pairing import pairing_of
 from batchrun.results.results import Results
 from batchrun.results.review import gold_columns_of
 from batchrun.results.tuned import add_held_out
 
-_NUM_WITNESSES = 32
 _LIST_CHARACTERS = 200  # A list of names or values in a message is cut to this length.
 
 
@@ -36,32 +36,36 @@ def evaluate_output(
     other: OutputFolder | None,
     by: str | None,
     skips_unmatched: bool = False,
+    extract: str | None = None,
 ) -> dict[str, Any]:
     """Return an output's metrics against its gold values. With `by`, also break them down by that column.
 
     With `other`, also compare the two outputs. Without gold values, the result is then just how often they agree.
+    `extract` is the value of --extract.
     """
-    results = Results(folder, task=given.get("task"))
-    configure_gold(gold, folder, given)
-    tables = tables_to_grade(results, given)
+    results = Results(folder, task=given.get("task"), extract=extract)
+    configure_gold(gold, results, given)
+    ungraded = UngradedMetrics()
+    tables = ungraded.count_while_iterating(tables_to_grade(results, given))
     if by:
         tables = (evaluation.with_groups(table, by) for table in tables)
     our_answers: list[pa.Table] = []
     if other:
-        tables = _collecting_answers(tables, our_answers)
+        tables = _collecting_answers(tables, results, our_answers)
     questions = grade(gold, tables, skips_unmatched)
 
-    metrics: dict[str, Any] = {}
+    metrics = ungraded.metrics()
     their_questions = GradedQuestions()
     if other:
         their_answers: list[pa.Table] = []
-        their_tables = _collecting_answers(_paired_tables(results, other, given), their_answers)
+        their_tables = _collecting_answers(_paired_tables(results, other, given), results, their_answers)
         their_questions = grade(gold, their_tables, skips_unmatched)
         metrics["agreement"] = evaluation.agreement(our_answers, their_answers)
-        # `questions` is empty if no row has a gold value. That is an error only if the user's flags need some.
-        needs_gold = by or gold.is_named
-        if not questions and not needs_gold:
-            return metrics
+    # If there is something else to say, it is an error that no row has a gold value only if the flags need some.
+    has_gold = any(question.blocks or question.unmatched or question.stale for question in questions.values())
+    needs_gold = by or gold.is_named
+    if metrics and not has_gold and not needs_gold:
+        return metrics
 
     _require_gold(questions, gold, folder)
     metrics |= evaluation.evaluate(questions)
@@ -89,7 +93,7 @@ def calibrate_output(
     confidence level of that promise. `held_out` is the share of the rows that is set aside for testing the fit.
     """
     results = Results(folder, task=given.get("task"))
-    configure_gold(gold, folder, given)
+    configure_gold(gold, results, given)
     first_ids: dict[str | None, list[str]] = defaultdict(list)
     questions = grade(gold, _collecting_first_ids(tables_to_grade(results, given), first_ids), skips_unmatched)
     tuned_ids = [] if given.get("task") else add_held_out(results, questions)
@@ -117,11 +121,12 @@ def calibrate_output(
     return fitted
 
 
-def configure_gold(gold: GoldReader, folder: OutputFolder, given: Mapping[str, Any]) -> None:
+def configure_gold(gold: GoldReader, results: Results, given: Mapping[str, Any]) -> None:
     """Fill in `gold`'s settings from the job, in place.
 
     The precedence for --gold-as is: this command's flag, then the latest run's flag, then the task file.
     """
+    folder = results.folder
     task = records.last_task(folder, given.get("task"))
     record = records.latest(folder)
     # `job.given` lists the settings that the run was given explicitly.
@@ -129,7 +134,8 @@ def configure_gold(gold: GoldReader, folder: OutputFolder, given: Mapping[str, A
     setting_of_task = task.settings.get("gold_as") if task else None
     gold.read_as = gold.read_as or setting_of_run or setting_of_task
     # A column that the task gives to one question as `gold` must not be guessed as another question's.
-    gold.claimed_columns = gold_columns_of(task)
+    gold.task_columns = gold_columns_of(task)
+    gold.rule_of = results.extraction.rule_of
 
 
 def tables_to_grade(results: Results, given: Mapping[str, Any], with_priors: bool = True) -> Iterator[pa.Table]:
@@ -159,10 +165,10 @@ def _paired_tables(results: Results, other: OutputFolder, given: Mapping[str, An
     return map(pairing.rename_ids, tables)
 
 
-def _collecting_answers(tables: Iterable[pa.Table], answers: list[pa.Table]) -> Iterator[pa.Table]:
+def _collecting_answers(tables: Iterable[pa.Table], results: Results, answers: list[pa.Table]) -> Iterator[pa.Table]:
     """Yield the tables, and append each one's answers to `answers`, so that the output is read only once."""
     for table in tables:
-        answers.append(evaluation.answers_in(table))
+        answers.append(evaluation.answers_in(results.extraction.apply(table)))
         yield table
 
 
@@ -173,7 +179,7 @@ def _collecting_first_ids(tables: Iterable[pa.Table], ids: dict[str | None, list
         question_ids = column_of(answered, "question_id")
         for rows in grouped(codes_of(question_ids)):
             of_question = ids[question_ids[rows[0]].as_py()]
-            of_question += answered["id"].take(rows[: _NUM_WITNESSES - len(of_question)]).to_pylist()
+            of_question += answered["id"].take(rows[: calibration.WITNESSES_PER_FIT - len(of_question)]).to_pylist()
         yield table
 
 
@@ -182,6 +188,11 @@ def _require_gold(questions: GradedQuestions, gold: GoldReader, folder: OutputFo
     if not questions:
         fields = ", ".join(gold.seen_fields)[:_LIST_CHARACTERS] or "none"
         raise Refusal(f"no row of {folder.path} has a gold value; give --gold FIELD (the fields are: {fields})")
+    warn_of_unused_gold(gold)
+
+
+def warn_of_unused_gold(gold: GoldReader) -> None:
+    """Warn about the rows of --gold-file that matched no row of the results."""
     if gold.unknown_ids:
         console.warn(
             f"{len(gold.unknown_ids):,} ids of --gold-file have no row with an answer, and are not used, like "

@@ -23,6 +23,7 @@ from batchrun.jobs.student_accounts import Account, accounts_of
 from batchrun.manifests.hashes import known_hashes
 from batchrun.quality.gold import GoldReader
 from batchrun.quality.tally import Tally
+from batchrun.quality.without_gold import UngradedMetrics
 from batchrun.results.grading import configure_gold, evaluate_output, grade, tables_to_grade
 from batchrun.results.overwrites import exporting
 from batchrun.results.results import Results, RowKey
@@ -39,6 +40,7 @@ def write_report(
     target: Path,
     is_calibrated: bool,
     skips_unmatched: bool = False,
+    extract: str | None = None,
 ) -> None:
     """Write the report of the output `folder` to `target`, including a comparison with `other` if that is given.
 
@@ -47,19 +49,21 @@ def write_report(
     """
     from batchrun.quality.report import page, sections_of  # Imported late, because it loads jinja2.
 
-    results = Results(folder, task=given.get("task"))
+    results = Results(folder, task=given.get("task"), extract=extract)
     results.check_target(target, job=None)
     tally = Tally(results.corrections(is_calibrated))
-    configure_gold(gold, folder, given)
+    configure_gold(gold, results, given)
     # The tally counts the rows as `grade` iterates over them, so they are read only once.
     tables = tally.count_while_iterating(tables_to_grade(results, given, with_priors=is_calibrated))
-    questions = grade(gold, tables, skips_unmatched)
+    ungraded = UngradedMetrics()
+    questions = grade(gold, ungraded.count_while_iterating(tables), skips_unmatched)
 
     page_values: dict[str, Any] = {
         "is_complete": results.is_complete,
         "models": results.model_names(),
         "identities": folder.identities(),
         "tuning": tuning_of(results),
+        "ungraded": ungraded.metrics(),
         "students": _student_accounts(folder, tally),
     }
     # Doubts are the least confident rows. Disputes are those that most confidently disagree with the gold label.
@@ -75,7 +79,7 @@ def write_report(
 
     page_values["versus"] = None
     if other:
-        comparison = evaluate_output(folder, given, gold, other, by=None, skips_unmatched=skips_unmatched)
+        comparison = evaluate_output(folder, given, gold, other, None, skips_unmatched, extract)
         page_values["versus"] = comparison | {"name": other.path.absolute().name}
     excerpts = _input_excerpts(folder, hash_prefixes)
     html = page(folder.path.absolute().name, tally, listed_rows, excerpts, **page_values)

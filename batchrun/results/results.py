@@ -34,6 +34,7 @@ from batchrun.jobs.job import Job
 from batchrun.jobs.targets import check_target, followed
 from batchrun.quality.calibration import Calibration, Corrections, Fit
 from batchrun.quality.priors import Priors
+from batchrun.results.extracted import Extraction
 from batchrun.results.students import StudentRows
 from batchrun.results.witnesses import witnesses_hold
 
@@ -50,13 +51,19 @@ class Origin(NamedTuple):
 class Results:
     """An output that is open for reading."""
 
-    def __init__(self, folder: OutputFolder, warns: bool = True, task: Path | None = None) -> None:
-        """Load the output's index, and warn if the job is not complete. `task` replaces the latest run's task file."""
+    def __init__(
+        self, folder: OutputFolder, warns: bool = True, task: Path | None = None, extract: str | None = None
+    ) -> None:
+        """Load the output's index, and warn if the job is not complete.
+
+        `task` replaces the latest run's task file, and `extract` its rules for the answers in generated texts.
+        """
         folder.require()
         self.folder = folder
         self.stored = load_index(folder)  # It has a small entry for each row, not the rows themselves.
         self.is_complete = folder.success.read() is not None  # A job writes this marker when it finishes.
         self._task = task
+        self._extract = extract
         self._calibration_file = folder.state / "calibration.json"
         if warns and not self.is_complete:
             console.warn("the job is not complete, so rows may be missing or stale; `batchrun status` shows how many")
@@ -135,6 +142,11 @@ class Results:
         if priors.num_left:
             console.warn(f"{priors.num_left:,} rows have no batch prior: too few others have as many options")
         return priors
+
+    @cached_property
+    def extraction(self) -> Extraction:
+        """The rules by which short answers are taken out of generated texts."""
+        return Extraction.of_task(records.last_task(self.folder, self._task), for_all=self._extract)
 
     def _probabilities_of(self, question_ids: set[str | None]) -> Iterator[pa.Table]:
         """Yield the stored probabilities of these questions."""

@@ -1,6 +1,7 @@
 """Reads what `batchrun tune` saved beside the task that an output was run with: its metrics and its predictions."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 import msgspec
 import numpy as np
@@ -39,8 +40,13 @@ def tuning_of(results: Results) -> Tuning | None:
     return None
 
 
-def add_held_out(results: Results, questions: GradedQuestions) -> list[str | None]:
-    """Add the predictions that `tune` made for its gold rows to `questions`. Return the ids of those that got any."""
+def add_held_out(
+    results: Results, questions: GradedQuestions, only: Collection[str | None] | None = None
+) -> list[str | None]:
+    """Add the predictions that `tune` made for its gold rows to `questions`. Return the ids of those that got any.
+
+    `only` names the questions to consider, if not all.
+    """
     tuning = tuning_of(results)
     if tuning is None:
         return []
@@ -50,7 +56,7 @@ def add_held_out(results: Results, questions: GradedQuestions) -> list[str | Non
     question_ids = []
     for compared in tuning.questions:
         held_out = compared.held_out
-        if held_out is None:
+        if held_out is None or (only is not None and compared.id not in only):
             continue
         if has_other_prompts or held_out.model not in (None, model):
             console.warn(
@@ -89,6 +95,7 @@ def _blocks_of(question_id: str | None, held_out: HeldOut) -> list[Decisions]:
             option_set_of_row=np.zeros(len(rows), int),
             probabilities=Probabilities(values, held_out.is_multi_label),
             gold=np.array([held_out.gold[row] for row in rows]),
+            weights=np.array(held_out.weights)[rows] if held_out.weights else None,
         )
         blocks.append(block)
     return blocks

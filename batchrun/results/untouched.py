@@ -19,7 +19,7 @@ import msgspec
 
 from batchrun.io.schema import EARLIER_SCHEMAS, SCHEMA, Row
 from batchrun.manifests.content import REVIEW_CONTENT
-from batchrun.quality.gold import REVIEW_ID
+from batchrun.quality.gold import REVIEW_EQUAL, REVIEW_ID, REVIEW_POOL, REVIEW_PROBABILITY
 from batchrun.results.read_back import READ_ERRORS, readable_rows_of, rows_of
 
 _NOT_OURS = "it is not an export as batchrun writes them"
@@ -31,7 +31,7 @@ _RESULT_COLUMNS = {*SCHEMA.names, "confidence", "needs_review", "answered_by"}
 # A column that the wide table adds to the manifest's own, such as topic_label for the question "topic".
 _ANSWER_COLUMN = re.compile(
     r"(?P<question>.+?)_(labels?|confidence|expected|texts?|truncated|read_share|chunk|needs_review|reasoning"
-    r"|answered_by|error|reviewed)",
+    r"|answered_by|error|reviewed|loglikelihood|is_greedy|perplexity|bits_per_byte)",
     re.DOTALL,
 )
 # If an old and a new row agree in all these columns, they are taken to hold the same answers to the same input.
@@ -109,7 +109,7 @@ def _are_result_columns(columns: list[str]) -> bool:
 def _questions_in(columns: list[str]) -> set[str]:
     """Return the ids of the questions that a wide table with these columns answers."""
     # A question with options has a "_confidence" column, and one that generates text has a "_truncated" column.
-    answer_columns = [name for name in columns if name.endswith(("_confidence", "_truncated"))]
+    answer_columns = [name for name in columns if name.endswith(("_confidence", "_truncated", "_loglikelihood"))]
     if columns and columns[-1].endswith("_error"):  # A question with only invalid requests has just this column.
         answer_columns.append(columns[-1])
     # An export adds the prefix "batchrun_" to avoid a clash with one of the manifest's own columns.
@@ -137,7 +137,7 @@ def _added_to_wide_table(old_columns: list[str], new_columns: list[str], questio
 
 def _is_answer_column(name: str, questions: set[str], columns: list[str]) -> bool:
     """Return whether an export adds a column of this name for one of these questions, or for a review."""
-    if name in (REVIEW_ID, REVIEW_CONTENT):
+    if name in (REVIEW_ID, REVIEW_CONTENT, REVIEW_PROBABILITY, REVIEW_POOL, REVIEW_EQUAL):
         return True
     name = name.removeprefix("batchrun_")
     match = _ANSWER_COLUMN.fullmatch(name)

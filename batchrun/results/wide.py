@@ -83,6 +83,7 @@ class WideTable:
         for question in self._questions:
             if question.question_id in corrections.fits:
                 question.cell_names.add("needs_review")
+            question.add_extracted_cells(results.extraction.rule_of(question.question_id))
             if overlay and question.question_id in overlay.question_ids:
                 question.cell_names.add("answered_by")
                 question.has_mixed_schemas = True
@@ -152,7 +153,7 @@ class WideTable:
             rows = self._corrections.apply(rows)
             if self._overlay:
                 rows = self._overlay.apply(rows)
-            cells = cells_of(rows)
+            cells = cells_of(results.extraction.apply(rows))
             self._note_columns(rows["question_id"], cells)
             self._sorter.add(cells, row_ranks[has_rank])
         for question in self._questions:

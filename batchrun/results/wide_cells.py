@@ -24,6 +24,8 @@ _STANDARD_CELL_TYPES = {
     "embeddings": SCHEMA.field("embeddings").type,
     "expected": pa.float64(),  # The expected value of a question whose options form an ordered scale.
     "text": pa.string(),
+    "answer": pa.string(),  # The short answer that the question's `extract` finds in the text.
+    "votes": pa.float64(),  # The share of the samples that give that answer.
     "texts": pa.list_(pa.string()),
     "truncated": pa.bool_(),
     "read_share": pa.float64(),  # The fraction of the document that the model read.
@@ -39,6 +41,7 @@ _STANDARD_CELL_TYPES = {
 _STANDARD_SOURCE_COLUMNS = (
     "id",
     "question_id",
+    "kind",
     "status",
     "error",
     "text",

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchrun.core.columns import has_value
+from batchrun.core.extraction import WHOLE_TEXT
 from batchrun.io.keys import strings_of
 from batchrun.jobs import console
 from batchrun.manifests.catalogue import Form
@@ -74,6 +75,11 @@ class QuestionColumns:
                 for path in misfit_properties(text, self.properties):
                     self.properties[path] = JSON_TEXT
 
+    def add_extracted_cells(self, rule: str | None) -> None:
+        """Add the cell for the short answer, if the question generates text and has a rule to extract one."""
+        if rule not in (None, WHOLE_TEXT) and "text" in self.cell_names:
+            self.cell_names.add("answer")
+
     def add_implied_cells(self) -> None:
         """Add the cells that go with others, such as "text" for the first sample with "samples" for all."""
         names = self.cell_names
@@ -81,6 +87,8 @@ class QuestionColumns:
             names.add("needs_review")
         if "samples_reasoning" in names:
             names.add("reasoning")
+        if "samples" in names and "answer" in names:
+            names.add("votes")
         if "samples" in names:
             names.update(("text", "truncated", "samples_truncated"))
             if "reasoning" in names:

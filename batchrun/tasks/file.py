@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from batchrun.core.errors import Refusal
+from batchrun.core.extraction import checked_rule
 from batchrun.core.kinds import ENCODER_KINDS, LOGLIKELIHOOD, PERPLEXITY, kind_named_by
 from batchrun.core.settings.option import OPTIONS
 from batchrun.core.settings.table import Settings
@@ -239,6 +240,8 @@ def _refuse_conflicting_keys(keys: Fields, where: str) -> None:
         raise Refusal(f"{where}: a 'head' needs the same 'choices' in every row; remove it")
     if "prior" in keys and "choices" not in keys and "choices_from" not in keys:
         raise Refusal(f"{where}: 'prior' corrects a decision; add 'choices', or remove it")
+    if "extract" in keys and (kind or "choices" in keys or "choices_from" in keys):
+        raise Refusal(f"{where}: 'extract' finds the answer in a generated text, and this question has none; remove it")
     if "examples" in keys and "messages" in keys:
         raise Refusal(f"{where}: 'examples' cannot go with 'messages'; write them there as turns")
 
@@ -251,6 +254,11 @@ def _question_value(key: str, written: Any, where: str, folder: Path) -> Any:
         return _choices(written, where)
     if key in PROMISE_KEYS:
         return promise_value(key, written, where)
+    if key == "extract":
+        try:
+            return checked_rule(_text(written, key, where))
+        except ValueError as error:
+            raise Refusal(f"{where}: 'extract': {error}") from error
     if key == "head":
         return absolute_path(folder, _text(written, key, where))
     if key == "prior" and written not in ("batch", "none"):

@@ -43,6 +43,7 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
     choices_from: str | None = None  # An expression for a row's own options.
     type: str | None = None  # "multi_label" or "ordered", or a kind of request such as "embedding".
     gold: str | None = None  # An expression for the right answer.
+    extract: str | None = None  # The rule that finds the short answer in a generated text (`core/extraction.py`).
     tools: list[Any] | str | None = None  # The functions that the model may call, or an expression for them.
     examples: list[Fields] | ExampleFile | None = None  # Few-shot examples.
     head: str | None = None  # The path of a linear probe that `tune` fitted.

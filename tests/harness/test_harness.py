@@ -23,7 +23,11 @@ TASKS = ["choices", "choices_fixed", "perplexity", "generation"]
 
 def questions(count):
     return [
-        {"question": prose(seed, 6), "choices": [prose(seed + option, 1 + option) for option in range(4)], "answer": "B"}
+        {
+            "question": prose(seed, 6),
+            "choices": [prose(seed + option, 1 + option) for option in range(4)],
+            "answer": "B",
+        }
         for seed in range(count)
     ]
 
@@ -73,7 +77,9 @@ def test_every_answer_equals_that_of_the_hf_back_end(
                 if task.startswith("choices"):
                     assert answer == (pytest.approx(expected_answer[0], abs=1e-3), expected_answer[1])
                 else:
-                    assert answer == (pytest.approx(expected_answer, abs=1e-3) if task == "perplexity" else expected_answer)
+                    assert answer == (
+                        pytest.approx(expected_answer, abs=1e-3) if task == "perplexity" else expected_answer
+                    )
     assert len(ours["config"]["batchrun_fingerprints"]) == 1
 
 

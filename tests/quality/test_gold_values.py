@@ -13,6 +13,7 @@ import pytest
 
 from batchrun.core.errors import Refusal
 from batchrun.quality import decisions, evaluation
+from batchrun.quality.evaluation_lines import evaluation_lines
 from batchrun.quality.gold import GoldReader
 from batchrun.quality.pending_gold import refuse_unreadable
 from tests.quality.rows import SURE_OF_CAT, calibrate, evaluate, grade, make_row, make_table
@@ -215,7 +216,7 @@ def test_a_review_of_every_row_supports_the_promise():
 
 def test_rows_from_a_review_are_reported_separately():
     result = evaluation.evaluate(graded_with_file(num_sampled=3, num_in_file=5))
-    printed = "\n".join(evaluation.evaluation_lines(result))
+    printed = "\n".join(evaluation_lines(result))
     assert "3 decisions: accuracy 0.0%" in printed
     assert "5 decisions from a review: 100.0%" in printed
 

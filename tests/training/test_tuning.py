@@ -193,14 +193,14 @@ def test_a_first_pass_can_be_reviewed_overlaid_and_compared(tmp_path, tiny_model
 
 
 def check_review(output, wide, review):
-    """Check that the least confident rows go out for review, and come back as gold values."""
-    rows_without_gold = wide[4:]
-    by_confidence = sorted(rows_without_gold, key=lambda row: row["q_confidence"])
-    least_confident = [str(row["id"]) for row in by_confidence[:5]]
+    """Check that rows without a gold value go out for review, and come back as gold values."""
     run_command("export", "--output", output, "--review", 5, "--to", review)
     with review.open(encoding="utf-8-sig") as file:
         sheet = list(csv.DictReader(file))
-    assert [row["batchrun_id"] for row in sheet] == least_confident
+    assert len({row["batchrun_id"] for row in sheet} & {str(row["id"]) for row in wide[4:]}) == 5
+    by_confidence = sorted(sheet, key=lambda row: float(row["q_confidence"]), reverse=True)
+    probabilities = [float(row["batchrun_probability"]) for row in by_confidence]
+    assert probabilities == sorted(probabilities)
     assert "fill in" in run_command("evaluate", "--output", output, "--gold-file", review, status=2).stderr
 
     # Act as a reviewer who accepts all five of the model's labels and reorders the rows.
@@ -209,13 +209,15 @@ def check_review(output, wide, review):
         writer.writeheader()
         writer.writerows(row | {"q_reviewed": row["q_label"]} for row in reversed(sheet))
     metrics = printed("evaluate", "--output", output, "--gold-file", review)["decisions"]
-    num_correct = 5 + sum(row["q_label"] == row["topic"] for row in wide)
+    # The four rows estimate the table by themselves. The review does so with them, and with 12 rows of its own.
+    num_correct = sum(row["q_label"] == row["topic"] for row in wide)
+    expected = 4 / 9 * num_correct / 4 + 5 / 9 * (num_correct + 12) / 16
     assert metrics["rows"] == 9  # Four rows had gold values, and five have been reviewed.
-    assert metrics["accuracy"] == num_correct / 9
+    assert metrics["accuracy"] == pytest.approx(expected)
 
     next_review = exported("--output", output, "--review", 99, "--gold-file", review)
     assert len(next_review) == 7  # Only 7 of the 16 rows still lack a gold value.
-    assert {row["batchrun_id"] for row in next_review}.isdisjoint(least_confident)
+    assert {row["batchrun_id"] for row in next_review}.isdisjoint([row["batchrun_id"] for row in sheet])
 
 
 def run_second_pass(first_pass, wide, folder):

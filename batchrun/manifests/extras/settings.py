@@ -50,7 +50,7 @@ _MAX_SAMPLING_TEMPERATURE = 2  # A higher one is more likely the weather.
 
 # These keys work only in a task file. A dataset may use them for its own notes, so they are refused only in the
 # questions that come from --questions.
-_AMBIGUOUS_TASK_KEYS = ("descriptions", "examples", "head", "prior")
+_AMBIGUOUS_TASK_KEYS = ("descriptions", "examples", "extract", "head", "prior")
 
 
 def may_be_setting(name: str) -> bool:

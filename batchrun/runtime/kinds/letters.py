@@ -15,6 +15,7 @@ from torch import Tensor
 from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Example, Query
 from batchrun.core.values import LETTERS
+from batchrun.core.verdicts import rotation_shifts
 from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout, right_options
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompt_format import fill
@@ -25,12 +26,6 @@ from batchrun.runtime.transfers import Download, upload
 # A multi-label decision asks a yes-or-no question about each option. These are the indices of the two answers.
 _YES = 0
 _NO = 1
-
-
-def rotation_shifts(rotations: int, num_options: int) -> list[int]:
-    """Return evenly spaced shifts, such as [0, 2] for 2 rotations of 4 options. Shift s puts option s first."""
-    count = min(rotations, num_options)
-    return [index * num_options // count for index in range(count)]
 
 
 def unstable_letters(field: str) -> RowError:

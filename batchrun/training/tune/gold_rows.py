@@ -3,7 +3,7 @@
 Some of a question's gold rows are set aside as few-shot examples, and accuracy is measured on the rest.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -63,7 +63,9 @@ class GoldRows:
         self.queries: list[Query] = [row.row["query"] for row in self.graded]
         # This has one hash for each row. Rows about the same document have the same hash.
         self.groups = np.array([_group_of(query) for query in self.queries])
-        self.has_reviewed_rows = False  # Whether some rows were labelled in a review, as the least confident.
+        # How much each row counts towards the whole table. They differ if a review drew some of the rows.
+        self.sampling_weights = np.array([row.weight for row in self.graded])
+        self.has_reviewed_rows = False  # Whether some rows are from a review whose bias no weights make up for.
         self.has_fixed_options = question.choices is not None
         self.is_multi_label = decisions.is_multi_label(graded[0].row)
 
@@ -73,12 +75,12 @@ class GoldRows:
         self.is_example = np.array([query.input_digest in example_digests for query in self.queries])  # [rows]
 
         has_classes = self.has_fixed_options and not self.is_multi_label
-        class_counts = Counter(tuple(row.gold) for row in self.graded)
+        class_counts = _weights_by_answer(self.graded)
         self.is_skewed = has_classes and max(class_counts.values()) >= _SKEW * min(class_counts.values())
-        # How much each row that is not an example counts when two strategies are compared. None means equally.
-        self.weights: np.ndarray | None = None
+        # How much each row that is not an example counts when two strategies are compared.
+        self.weights = self.sampling_weights[~self.is_example]
         if self.is_skewed:
-            self.weights = np.array([1 / class_counts[tuple(row.gold)] for row in self.graded])[~self.is_example]
+            self.weights /= np.array([class_counts[tuple(row.gold)] for row in self.graded])[~self.is_example]
 
     def __len__(self) -> int:
         return len(self.graded)
@@ -91,8 +93,15 @@ class GoldRows:
     def majority(self) -> float:
         """The accuracy of always giving the commonest answer, on the rows that are not few-shot examples."""
         judged = [row for row, is_example in zip(self.graded, self.is_example, strict=True) if not is_example]
-        answer_counts = Counter(tuple(row.gold) for row in judged)
-        return max(answer_counts.values()) / len(judged)
+        answer_weights = _weights_by_answer(judged).values()
+        return max(answer_weights) / sum(answer_weights)
+
+
+def _weights_by_answer(graded: list[Graded]) -> dict[tuple[int, ...], float]:
+    weights: dict[tuple[int, ...], float] = defaultdict(float)
+    for row in graded:
+        weights[tuple(row.gold)] += row.weight
+    return weights
 
 
 def _choose_examples(question: Question, graded: list[Graded]) -> list[Graded]:

@@ -26,6 +26,7 @@ from batchrun.quality.graded import count_of
 from batchrun.quality.labelled import Labelled
 from batchrun.quality.pending_gold import refuse_unreadable
 from batchrun.quality.tuning import Compared, HeldOut, Tuning
+from batchrun.results.review import gold_columns_of
 from batchrun.runtime.config import Feature
 from batchrun.runtime.engines import spec_of
 from batchrun.runtime.load_config import LoadConfig
@@ -128,7 +129,7 @@ def _embeddings_of(
 def _held_out(winner: Variant, model: Facts) -> HeldOut | None:
     """Return the winner's predictions for `batchrun calibrate`, or None if they would mislead it."""
     rows = winner.trial.rows
-    # A run chooses its strategy anew, and rows from a review are no random sample.
+    # A run chooses its strategy anew, and unweighted rows from a review are no random sample.
     if winner.trial.strategy.name == default_strategy.NAME or rows.has_reviewed_rows:
         return None
     shows_examples = winner.trial.strategy.question.examples is not None
@@ -141,6 +142,7 @@ def _held_out(winner: Variant, model: Facts) -> HeldOut | None:
         is_multi_label=rows.is_multi_label,
         is_of_probe=winner.probe is not None,
         model=digest_for_probes(model) if needs_language_model else None,
+        weights=rows.sampling_weights[indices].tolist() if (rows.sampling_weights != 1).any() else None,
     )
 
 
@@ -166,6 +168,7 @@ def _probe_depths(num_layers: int) -> tuple[int, ...]:
 def _find_gold_rows(job: Job, gold: GoldReader, skips_unmatched: bool) -> tuple[list[GoldRows], dict[str, Compared]]:
     """Return the gold rows of each tunable question, and a report entry (`Compared`) for every question, by id."""
     task = task_of(job)
+    gold.task_columns = gold_columns_of(task)
     labelled_by_question = gold_questions(job, gold)
     tunable = []
     comparisons = {}

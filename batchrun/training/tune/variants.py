@@ -83,7 +83,8 @@ def scored_variant(
             predictions.append(np.array([-1]))
     is_correct = np.array([np.array_equal(*pair) for pair in zip(predictions, gold, strict=True)], bool)
     name = f"{entrant.strategy.name}, {addition}" if addition else entrant.strategy.name
-    score = score_of(name, is_correct, tokens, layers)
+    weights = rows.sampling_weights[judged]
+    score = score_of(name, is_correct, tokens, layers, weights)
     if rows.is_skewed:
-        score.macro_f1 = macro_f1(np.concatenate(gold), np.concatenate(predictions))
+        score.macro_f1 = macro_f1(np.concatenate(gold), np.concatenate(predictions), weights)
     return Variant(entrant, addition, probabilities, is_correct, score, probe)

@@ -5,6 +5,7 @@ A job runs the model in "worker" processes. A "rank" is one of the tensor-parall
 
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -42,6 +43,28 @@ def our_session(smol):
 
 def test_every_kind_of_query_gets_the_same_answer_as_on_our_engine(vllm_session, our_session):
     assert_agree(answer_all(vllm_session.engine, every_kind()), answer_all(our_session.engine, every_kind()))
+
+
+def test_likelihoods_are_those_of_our_engine(vllm_session, our_session):
+    text = prose(0, 150)
+    records = [
+        *({"context": text, "continuation": f" {prose(seed, 3)}", "logprobs": 2} for seed in range(3)),
+        {"context": "One, two, three,", "continuation": " four"},
+        {"type": "perplexity", "text": text},
+        {"prompt": text, "max_tokens": 2, "prompt_logprobs": 1},
+    ]
+    job = replace(our_session.job, defaults={"chunk_tokens": 64})
+    queries = [request.query for request in our_session.requests(records, job)]
+    *scored, written = answer_all(vllm_session.engine, queries)
+    *expected_scored, expected_written = answer_all(our_session.engine, queries)
+    for answer, expected in zip(scored, expected_scored, strict=True):
+        assert answer.loglikelihood == pytest.approx(expected.loglikelihood, abs=1e-3)
+        assert (answer.is_greedy, answer.tokens) == (expected.is_greedy, expected.tokens)
+    assert scored[3].is_greedy
+    for token, expected in zip(written.prompt_logprobs[1:], expected_written.prompt_logprobs[1:], strict=True):
+        assert token["logprob"] == pytest.approx(expected["logprob"], abs=1e-3)
+        assert token["rank"] == pytest.approx(expected["rank"], abs=1)  # Two rare tokens may be all but tied.
+        assert token["top_logprobs"][0]["token"] == expected["top_logprobs"][0]["token"]
 
 
 def computed_tokens(answers):

@@ -63,21 +63,26 @@ def group_by_record(requests: list[Rendered]) -> list[list[Rendered]]:
     return list(groups.values())
 
 
+def vllm_variables() -> dict[str, str]:
+    """Return the environment variables with which vLLM runs as a peer."""
+    return {
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(str(core) for core in sorted(os.sched_getaffinity(0))),
+        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+        "VLLM_CPU_KVCACHE_SPACE": str(CACHE_GIB),
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        # Listen only on the loopback interface, and send no usage statistics.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+    }
+
+
 class Vllm:
     """vLLM's offline engine with prefix caching, on all cores."""
 
     def __init__(self, model: str, dtype: str, compiled: bool) -> None:
-        os.environ |= {
-            "VLLM_CPU_OMP_THREADS_BIND": ",".join(str(core) for core in sorted(os.sched_getaffinity(0))),
-            "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
-            "VLLM_CPU_KVCACHE_SPACE": str(CACHE_GIB),
-            "VLLM_LOGGING_LEVEL": "ERROR",
-            # Listen only on the loopback interface, and send no usage statistics.
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_NO_USAGE_STATS": "1",
-            "DO_NOT_TRACK": "1",
-        }
+        os.environ |= vllm_variables()
         import vllm
 
         self.version = vllm.__version__

@@ -9,6 +9,7 @@ import click
 from batchrun.core.errors import Refusal
 
 _REPLACED_MODELS = (None, "batchrun", "hf", "hf-auto", "huggingface")  # These take the same --model_args.
+_NAME_THE_MODEL = "leave it out, and name the model with --model_args pretrained=NAME"
 _HARNESS_COMMANDS = ("run", "ls", "validate")
 
 
@@ -33,9 +34,14 @@ def lm_eval(arguments: tuple[str, ...]) -> int:
     parsed = harness.parse_args()
     if parsed.command == "run":
         if parsed.model not in _REPLACED_MODELS:
-            raise Refusal(f"--model {parsed.model} is another back end; leave it out, or run lm-eval itself")
+            raise Refusal(f"--model names the harness's back end, which is batchrun here; {_NAME_THE_MODEL}")
         import batchrun.harness.model  # noqa: F401  It registers the back end.
 
         parsed.model = "batchrun"
-    harness.execute(parsed)
+    try:
+        harness.execute(parsed)
+    except ValueError as error:
+        if not str(error).startswith("Tasks not found"):
+            raise
+        raise Refusal(f"{error}; `batchrun lm-eval ls tasks` lists them, and --include_path adds your own") from error
     return 0

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from batchrun.core.errors import FAULT_CODES
-from batchrun.core.kinds import EMBEDDING
+from batchrun.core.kinds import EMBEDDING, LOGLIKELIHOOD, PERPLEXITY
 from batchrun.core.requests import content_hash
 from batchrun.io.schema import Row
 
+_LIKELIHOOD_COLUMNS = ("loglikelihood", "is_greedy", "perplexity", "bits_per_byte", "tokens", "logprobs")
 _TAG_LENGTH = 32  # The number of hexadecimal digits in the suffix of an id, as in chatcmpl-<tag>.
 
 
@@ -52,6 +53,8 @@ def _body(row: Row, model: str, tag: str) -> Row:
     metadata = json.loads(row["metadata"])
     if row["kind"] == EMBEDDING:
         return _embeddings_body(row, model, is_base64=metadata.get("encoding_format") == "base64")
+    if row["kind"] in (LOGLIKELIHOOD, PERPLEXITY):  # OpenAI has no such request, so the body is in our own terms.
+        return {"object": row["kind"], "model": model} | {name: row[name] for name in _LIKELIHOOD_COLUMNS}
     url = metadata.get("url")
     if url == "/v1/responses":
         return _responses_body(row, model, tag)

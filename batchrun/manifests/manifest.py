@@ -33,11 +33,12 @@ _INPUT_COLUMNS = (
     "primitive",
     "instruction",
     "conversations",
+    "continuation",
 )
 # In a CSV file of requests, the cells of text columns are taken literally, and those of JSON columns are parsed.
 _TEXT_SETTINGS = {name for name, option in RECORD_SETTINGS.items() if option.is_text}
 _TEXT_COLUMNS = {"id", "prompt", "document", "document_path", "question"} | _TEXT_SETTINGS
-_JSON_COLUMNS = (KNOWN_FIELDS - _TEXT_COLUMNS) | {"criteria"}
+_JSON_COLUMNS = (KNOWN_FIELDS - _TEXT_COLUMNS) | {"criteria", "continuation_token_ids"}
 _LOCATION_SUFFIX = re.compile(r"(, [a-z]+ [0-9]+)+$")  # Matches an ending like ", line 3, question 2".
 _MAX_FILES_PER_WARNING = 20
 

@@ -221,6 +221,9 @@ class RecordParser:
             self._advice.once("model", origin, "a body's 'model' does not choose the model; --model does")
         if "questions" not in fields:
             take_fields_of_kind(fields, metadata, reading.first_format)
+        if "continuation" in metadata:
+            advice = "'continuation' is not scored beside a prompt; if it should be, add the type loglikelihood"
+            self._advice.once("continuation", origin, advice)
         suspects = None  # Suspects are metadata keys that may be meant for the model, such as `passage`.
         if not error and not reading.earlier_rules:
             suspects = adoption.suspects_among(tuple(record))

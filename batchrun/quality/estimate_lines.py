@@ -15,6 +15,9 @@ def estimate_lines(result: Estimates) -> Iterator[str]:
         yield from _table_lines(title, question)
         if question["is_by_review_alone"]:
             yield "  The gold rows from outside the review are no random sample, so they stand only for themselves."
+        num_assumed = question["assumed_random_rows"]
+        if 0 < num_assumed < question["rows"]:
+            yield f"  This holds only if the {num_assumed:,} gold rows that no review drew are a random sample."
         for group_name, group in question.get("groups", {}).items():
             yield from _table_lines(f"{title}, {result['by']} {group_name}", group)
     for question_id, cause in result["left_out"].items():

@@ -18,10 +18,18 @@ from batchrun.core.requests import option_values
 from batchrun.quality import decisions, sampling
 from batchrun.quality.decisions import Probabilities
 from batchrun.quality.graded import Decisions, GradedQuestion, GradedQuestions, count_of, weights_of
-from batchrun.quality.prediction_powered import Estimate, Moments, could_be_random, gold_only, prediction_powered
+from batchrun.quality.prediction_powered import (
+    Estimate,
+    Moments,
+    could_be_equal,
+    could_be_random,
+    gold_only,
+    prediction_powered,
+)
 
 MIN_GOLD_ROWS = 20  # With fewer, the intervals' normal approximation is poor.
-_RISK_OF_FALSE_ALARM = 1e-3  # The chance that a question's random gold rows are refused as not random.
+_RISK_OF_FALSE_ALARM = 2e-3  # The chance that a question's random gold rows are refused as not random.
+_RISK_OF_SETTING_ASIDE = 0.05  # Beside a review, a false alarm only widens the intervals, so it may be commoner.
 _ORDERED = "ordered"
 _DRAW_A_REVIEW = "label a sample from `batchrun export --review N`, and give it as --gold-file"
 
@@ -60,6 +68,7 @@ class _Sums:
     num_rows: int = 0
     values: Any = 0.0
     squares: Any = 0.0
+    cubes: Any = 0.0
     labelled: Any = 0.0  # The sum over the model's own labels, which gives the uncorrected figures.
 
     def add(self, options: _Options, probabilities: Probabilities) -> None:
@@ -67,12 +76,14 @@ class _Sums:
         self.num_rows += len(values)
         self.values += values.sum(0)
         self.squares += (values**2).sum(0)
+        self.cubes += (values**3).sum(0)
         self.labelled += options.quantities(options.indicators(probabilities.predictions())).sum(0)
 
     def moments(self, quantity: int) -> Moments:
         mean = float(self.values[quantity] / self.num_rows)
         variance = float(self.squares[quantity] / self.num_rows) - mean**2
-        return Moments(self.num_rows, mean, max(variance, 0.0))
+        third_moment = float(self.cubes[quantity] / self.num_rows) - 3 * mean * variance - mean**3
+        return Moments(self.num_rows, mean, max(variance, 0.0), third_moment)
 
 
 @dataclass
@@ -184,22 +195,22 @@ def _obstacle(question: GradedQuestion, has_own_options: bool) -> str | None:
 def _estimate_question(question_id: str | None, question: GradedQuestion, answers: ModelAnswers) -> Estimates:
     options = answers.options[question_id]
     sums = answers.sums[question_id]
-    gold_rows = _GoldRows.of(question.part(is_from_review=False).decisions, options)
-    is_by_review_alone = False
+    blocks = question.part(is_from_review=False).decisions
+    gold_rows = _GoldRows.of(blocks, options)
+    num_drawn = count_of(block for block in blocks if block.draws is not None)
+    is_by_review_alone = num_drawn >= MIN_GOLD_ROWS and (
+        _contradicts_review(question, options) or not _could_be_random(gold_rows, sums, options)
+    )
+    if is_by_review_alone:
+        gold_rows = _GoldRows.of(sampling.weighted(question, trusts_other_gold=False).decisions, options)
     if not _could_be_random(gold_rows, sums, options):
-        num_drawn = sum(
-            len(block) for block in question.decisions if block.draws is not None and not block.is_from_review
-        )
-        is_by_review_alone = num_drawn >= MIN_GOLD_ROWS
-        if is_by_review_alone:
-            gold_rows = _GoldRows.of(sampling.weighted(question, trusts_other_gold=False).decisions, options)
-        if not (is_by_review_alone and _could_be_random(gold_rows, sums, options)):
-            subject = f"the gold rows of '{question_id}'" if question_id else "the gold rows"
-            problem = "are no random sample: the model's labels on them are far from those on the whole table"
-            raise Refusal(f"{subject} {problem}; {_DRAW_A_REVIEW}")
+        subject = f"the gold rows of '{question_id}'" if question_id else "the gold rows"
+        problem = "are no random sample: the model's labels on them are far from those on the whole table"
+        raise Refusal(f"{subject} {problem}; {_DRAW_A_REVIEW}")
 
     result = _estimates_of(gold_rows, sums, options)
     result["is_by_review_alone"] = is_by_review_alone
+    result["assumed_random_rows"] = 0 if is_by_review_alone else count_of(blocks) - num_drawn
     group_sums = answers.group_sums.get(question_id)
     if group_sums:
         result["groups"] = {
@@ -212,9 +223,24 @@ def _could_be_random(gold_rows: _GoldRows, sums: _Sums, options: _Options) -> bo
     num_labels = len(options.labels)
     risk = _RISK_OF_FALSE_ALARM / num_labels
     return all(
-        could_be_random(gold_rows.model_values[:, label], gold_rows.weights, sums.moments(label), span=1, risk=risk)
+        could_be_random(gold_rows.model_values[:, label], gold_rows.weights, sums.moments(label), risk)
         for label in range(num_labels)
     )
+
+
+def _contradicts_review(question: GradedQuestion, options: _Options) -> bool:
+    """Return whether the gold rows from outside a review have other true shares than those of the review."""
+    other_blocks = [block for block in question.decisions if block.draws is None]
+    if count_of(other_blocks) < 2:
+        return False
+    others = _GoldRows.of(other_blocks, options)
+    review = _GoldRows.of(sampling.weighted(question, trusts_other_gold=False).decisions, options)
+    for label in range(len(options.labels)):
+        from_others = gold_only(others.true_values[:, label], np.ones(len(others.weights)))
+        from_review = gold_only(review.true_values[:, label], review.weights)
+        if not could_be_equal(from_others, from_review, risk=_RISK_OF_SETTING_ASIDE / len(options.labels)):
+            return True
+    return False
 
 
 def _estimates_of(gold_rows: _GoldRows, sums: _Sums, options: _Options) -> Estimates:

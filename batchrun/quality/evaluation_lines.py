@@ -30,8 +30,10 @@ def evaluation_lines(result: Metrics) -> Iterator[str]:
         yield from _group_lines(result)
         if result.get("comparison"):
             yield from _comparison_lines(result["comparison"])
-    yield from _likelihood_lines(result.get("likelihoods", {}))
-    yield from _order_lines(result.get("order", {}))
+    yield from _lines_without_gold(result)
+    for group_name, metrics in result.get("groups_without_gold", {}).items():
+        yield f"{result['by']} {group_name}"
+        yield from _indented(_lines_without_gold(metrics))
     if result.get("agreement"):
         yield from _agreement_lines(result["agreement"])
 
@@ -157,6 +159,11 @@ def _class_lines(classes: Metrics) -> Iterator[str]:
     for label, metrics in classes.items():
         precision, recall, f1 = ("-" if metrics[key] is None else f"{metrics[key]:.1%}" for key in _CLASS_METRICS)
         yield f"{label[:24]:>24} {precision:>10} {recall:>7} {f1:>7} {metrics['gold_rows']:>10,}"
+
+
+def _lines_without_gold(metrics: Metrics) -> Iterator[str]:
+    yield from _likelihood_lines(metrics.get("likelihoods", {}))
+    yield from _order_lines(metrics.get("order", {}))
 
 
 def _title_of(question_id: str) -> str:

@@ -128,7 +128,7 @@ def final_answer(text: str) -> str:
         text = unicodedata.normalize("NFKC", text).translate(_PLAIN_SIGNS)
     text = _GSM8K_MARKER.split(text)[-1]
     boxed = boxed_content(text)
-    return text if boxed is None else boxed
+    return boxed if boxed and boxed.strip() else text
 
 
 def boxed_content(text: str) -> str | None:

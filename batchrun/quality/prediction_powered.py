@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 # Rare mistakes may be missing from the gold rows, which would give an interval of no width. So the variance counts this
 # many more of them, as Agresti and Coull's interval for a proportion does.
@@ -22,6 +22,7 @@ class Moments(NamedTuple):
     num_rows: int
     mean: float
     variance: float
+    third_moment: float = 0.0  # The mean cube of their distances from the mean.
 
 
 class Estimate(NamedTuple):
@@ -68,13 +69,26 @@ def _with_interval(mean: float, variance: float, weights: np.ndarray) -> Estimat
     return Estimate(mean, float(mean - spread), float(mean + spread))
 
 
-def could_be_random(model_values: np.ndarray, weights: np.ndarray, all_rows: Moments, span: float, risk: float) -> bool:
+def could_be_random(model_values: np.ndarray, weights: np.ndarray, all_rows: Moments, risk: float) -> bool:
     """Return whether the model's values on the gold rows are as close to those on all rows as a random sample's are.
 
-    `span` is the range of the values. By Bernstein's inequality, a random sample fails with a chance below `risk`.
+    A random sample fails with a chance of about `risk`.
     """
     shares = weights / weights.sum()
-    gap = abs(shares @ model_values - all_rows.mean)
+    deviations = model_values - all_rows.mean
     variance = all_rows.variance * np.sum(shares**2)
-    largest_term = span * shares.max()
-    return bool(gap**2 <= 2 * math.log(2 / risk) * (variance + largest_term * gap / 3) + 1e-12)
+    if variance < 1e-12:
+        return True
+    # The mean for a rare label is far from normal. Cornish and Fisher's term widens the bound by its skewness.
+    skewness = abs(all_rows.third_moment) * np.sum(shares**3) / variance**1.5
+    quantile = ndtri(1 - risk / 2)
+    quantile += (quantile**2 - 1) * skewness / 6
+    if np.ptp(weights) == 0:  # A sample that is much of the table varies less.
+        variance *= max(1 - len(weights) / all_rows.num_rows, 0)
+    return bool(abs(shares @ deviations) <= quantile * math.sqrt(variance) + 1e-9)
+
+
+def could_be_equal(first: Estimate, second: Estimate, risk: float) -> bool:
+    """Return whether two independent estimates may be of the same mean. `risk` is the chance of a false alarm."""
+    spread = math.hypot(first.high - first.value, second.high - second.value)
+    return bool(abs(first.value - second.value) <= spread * ndtri(1 - risk / 2) / ndtri(0.975))

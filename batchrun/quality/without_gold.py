@@ -22,19 +22,29 @@ class UngradedMetrics:
 
     _likelihoods: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(float)))
     _orders: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    _groups: dict[str, "UngradedMetrics"] = field(default_factory=lambda: defaultdict(UngradedMetrics))
 
     def count_while_iterating(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        """Count each table and yield it unchanged."""
+        """Count each table and yield it unchanged. A table may have the `group` column of `evaluation.with_groups`."""
         for table in tables:
-            is_answered = has_value(table["status"], "ok")
-            is_scored = is_answered & is_filled(table["loglikelihood"])
-            is_rotated = is_answered & is_filled(table["rotation_probabilities"])
-            is_rotated &= ~has_value(table["type"], MULTI_LABEL)  # Its rotations swap yes and no, not its options.
-            for question_id, rows in _by_question(table, is_scored):
-                self._count_likelihoods(self._likelihoods[question_id], rows)
-            for question_id, rows in _by_question(table, is_rotated):
-                self._count_orders(self._orders[question_id], rows)
+            has_any = self._count(table)
+            if has_any and "group" in table.schema.names:
+                groups = column_of(table, "group")
+                for rows in grouped(codes_of(groups)):
+                    self._groups[groups[rows[0]].as_py()]._count(table.take(rows))
             yield table
+
+    def _count(self, table: pa.Table) -> bool:
+        """Add a table's rows, and return whether any of them counted."""
+        is_answered = has_value(table["status"], "ok")
+        is_scored = is_answered & is_filled(table["loglikelihood"])
+        is_rotated = is_answered & is_filled(table["rotation_probabilities"])
+        is_rotated &= ~has_value(table["type"], MULTI_LABEL)  # Its rotations swap yes and no, not its options.
+        for question_id, rows in _by_question(table, is_scored):
+            self._count_likelihoods(self._likelihoods[question_id], rows)
+        for question_id, rows in _by_question(table, is_rotated):
+            self._count_orders(self._orders[question_id], rows)
+        return bool(is_scored.any() or is_rotated.any())
 
     def _count_likelihoods(self, sums: dict[str, float], rows: pa.Table) -> None:
         sums["rows"] += len(rows)
@@ -63,6 +73,11 @@ class UngradedMetrics:
             "order": {name: _order_metrics(counts) for name, counts in sorted(self._orders.items())},
         }
         return {name: by_question for name, by_question in metrics.items() if by_question}
+
+    def metrics_by_group(self) -> Metrics:
+        """Return the `metrics` of each group that has any."""
+        by_group = {name: self._groups[name].metrics() for name in sorted(self._groups)}
+        return {name: metrics for name, metrics in by_group.items() if metrics}
 
 
 def _by_question(table: pa.Table, is_wanted: np.ndarray) -> Iterator[tuple[str, pa.Table]]:

@@ -34,6 +34,10 @@ def estimate_output(
     warn_of_unused_gold(gold)
     # The gold rows that a probe was fitted on are never graded. `tune` has predictions that were not fitted on them.
     fitted_ids = {question_id for question_id, question in questions.items() if question.seen and not question.blocks}
+    if fitted_ids and by:
+        raise Refusal(
+            "--by needs gold rows that no probe was fitted on; use the output from before `tune`, or label more"
+        )
     if fitted_ids and not given.get("task") and add_held_out(results, questions, only=fitted_ids):
         console.say("the gold rows that `tune` had count, by predictions that were not fitted on them")
     if by and all(groups.keys() <= {evaluation.NO_GROUP} for groups in answers.group_sums.values()):

@@ -46,9 +46,10 @@ def evaluate_output(
     results = Results(folder, task=given.get("task"), extract=extract)
     configure_gold(gold, results, given)
     ungraded = UngradedMetrics()
-    tables = ungraded.count_while_iterating(tables_to_grade(results, given))
+    tables = tables_to_grade(results, given)
     if by:
         tables = (evaluation.with_groups(table, by) for table in tables)
+    tables = ungraded.count_while_iterating(tables)
     our_answers: list[pa.Table] = []
     if other:
         tables = _collecting_answers(tables, results, our_answers)
@@ -63,7 +64,10 @@ def evaluate_output(
         metrics["agreement"] = evaluation.agreement(our_answers, their_answers)
     # If there is something else to say, it is an error that no row has a gold value only if the flags need some.
     has_gold = any(question.blocks or question.unmatched or question.stale for question in questions.values())
-    needs_gold = by or gold.is_named
+    ungraded_groups = ungraded.metrics_by_group()
+    needs_gold = gold.is_named or (by and ungraded_groups.keys() <= {evaluation.NO_GROUP})
+    if ungraded_groups:
+        metrics |= {"by": by, "groups_without_gold": ungraded_groups}
     if metrics and not has_gold and not needs_gold:
         return metrics
 

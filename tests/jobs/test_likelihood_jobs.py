@@ -36,6 +36,21 @@ def test_a_task_scores_the_texts_of_a_table(job, tmp_path):
     assert wide["ending_loglikelihood"] == rows["1", "ending"]["loglikelihood"]
     assert wide["ending_is_greedy"] is False
 
+    metrics = json.loads(run_command("evaluate", "--output", job.output, "--by", "id", "--json").stdout)
+    assert metrics["likelihoods"]["text"]["tokens"] == sum(
+        rows[str(seed), "text"]["scored_tokens"] for seed in range(3)
+    )
+    assert metrics["groups_without_gold"]["1"]["likelihoods"]["text"]["perplexity"] == rows["1", "text"]["perplexity"]
+    line = json.loads(run_command("export", "--output", job.output, "--format", "openai").stdout.splitlines()[1])
+    assert line["response"]["body"]["loglikelihood"] == rows["0", "ending"]["loglikelihood"]
+
+
+def test_a_csv_file_may_hold_contexts_and_continuations(job):
+    job.manifest = job.manifest.with_suffix(".csv")
+    job.manifest.write_text("context,continuation\nthe, river\n,the\n")
+    job.run()
+    assert ["".join(job.rows()[row, None]["tokens"]) for row in "12"] == [" river", "the"]
+
 
 def test_another_max_length_computes_a_perplexity_again(job):
     job.write([{"type": "perplexity", "text": prose(0, 60)}, {"context": "the", "continuation": " river"}])
@@ -49,7 +64,7 @@ def test_another_max_length_computes_a_perplexity_again(job):
 
 def test_echo_and_prompt_logprobs_come_back_as_the_services_write_them(job):
     prompt = prose(0, 5) + " é the"
-    chat = {"messages": [{"role": "user", "content": "the"}], "max_tokens": 1, "prompt_logprobs": 1}
+    chat = {"messages": [{"role": "user", "content": "the"}], "max_tokens": 1, "prompt_logprobs": 1, "logprobs": True}
     job.write(
         [
             completion("only", prompt=prompt, echo=True, max_tokens=0, logprobs=1),
@@ -85,6 +100,7 @@ def test_echo_and_prompt_logprobs_come_back_as_the_services_write_them(job):
     assert one["logprobs"]["token_logprobs"] == [None]
     assert sum(ids["logprobs"]["token_logprobs"][1:]) == pytest.approx(job.rows()["same", None]["loglikelihood"])
 
+    assert len(bodies["chat"]["choices"][0]["logprobs"]["content"]) == 1
     first, second, *_ = bodies["chat"]["prompt_logprobs"]
     assert first is None
     assert min(entry["rank"] for entry in second.values()) == 1

@@ -26,6 +26,7 @@ from tests.quality.rows import evaluate, make_row, make_table
         ("It is 10{,}000, or .5 of it", "number", ".5"),
         ("About 3e8 m/s", "number", "3e8"),
         ('{"answer": 4, "why": "2 and 2"}', "number", "4"),
+        ("\\boxed{}\nIt is 2.", "number", "2"),
         ("I do not know.", "number", None),
         ("First \\boxed{1}, then \\boxed{\\frac{a}{b}}.", "boxed", "\\frac{a}{b}"),
         ("It is \\boxed{\\frac{1}{", "boxed", None),

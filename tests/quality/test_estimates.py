@@ -118,6 +118,29 @@ def test_gold_rows_that_are_no_random_sample_are_refused_until_a_review_is_given
     assert low < table.truth.mean() < high
 
 
+def test_random_gold_rows_are_seldom_taken_for_others():
+    table = Table(4, num_rows=400)
+    num_refused = 0
+    for trial in range(200):
+        table.files = {}
+        if trial % 2:
+            table.review(30)
+        else:
+            table.label(table.generator.choice(400, 30, replace=False))
+        try:
+            table.estimates()
+        except Refusal:
+            num_refused += 1
+    assert num_refused <= 1
+
+
+def test_a_few_gold_rows_of_one_class_are_refused():
+    table = Table(5, num_rows=200)
+    table.label(np.flatnonzero(table.truth)[:20])
+    with pytest.raises(Refusal, match="no random sample"):
+        table.estimates()
+
+
 def test_a_review_of_part_of_the_table_does_not_stand_for_it():
     table = Table(3, num_rows=400)
     table.label(range(50), batchrun_id=range(50), batchrun_probability=[0.25] * 50, batchrun_pool=[200] * 50)

@@ -86,6 +86,10 @@ def test_a_plain_file_of_texts_and_labels_is_a_gold_file(text_column, label_colu
     process = run_command("evaluate", *output, "--gold-file", write_csv(tmp_path / "gold.csv", rows), "--by", "id")
     assert "id r2: " in process.stdout and "id r7: " in process.stdout
     assert "1 ids of --gold-file have no row" in process.stderr
+    write_csv(tmp_path / "gold.csv", [row | {"id": f"r{number}"} for number, row in enumerate(rows)])
+    assert "id r7: " in run_command("evaluate", *output, "--gold-file", tmp_path / "gold.csv", "--by", "id").stdout
+    write_csv(tmp_path / "gold.csv", [{"sentence": "text 7", "label": "b"}])
+    assert "as 'body'" in run_command("evaluate", *output, "--gold-file", tmp_path / "gold.csv", status=2).stderr
     write_csv(tmp_path / "gold.csv", rows[2:])
     assert (
         "none of the manifest's texts"

@@ -18,6 +18,10 @@ _MAX_LABEL_ROWS = 2
 _QUALTRICS_LABELS = {"ResponseId": "Response ID", "StartDate": "Start Date", "V1": "ResponseID"}
 
 
+class MissingHeader(Refusal):
+    """A table has none of the columns that were sought."""
+
+
 def header_row(rows: list[list[str]], sought: Collection[str]) -> int | None:
     """Return the index of the header, or None if there is none.
 
@@ -64,7 +68,7 @@ def no_header(path: Path, openings: Iterable[list[list[str]]], hints: Hints) -> 
     remedy = "if that is a row and the header is missing, name the columns with --columns A,B"
     if expects_requests:
         remedy = f"for a table of texts, give --task FILE, which `batchrun init` writes, or --questions; {remedy}"
-    return Refusal(f"manifest {path} as a table has no column {wanted}, only {present[:200]}; {remedy}")
+    return MissingHeader(f"manifest {path} as a table has no column {wanted}, only {present[:200]}; {remedy}")
 
 
 def refuse_records_above(path: Path, opening: list[list[str]], header_at: int) -> None:

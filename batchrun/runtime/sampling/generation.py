@@ -174,7 +174,7 @@ class Generation:
         spelling = self._renderer.spelling  # This maps a token id to its text.
         values_per_token = 1 + 2 * num_top
         top_logprobs = []
-        for tokens_start in range(1, len(self.logprobs), values_per_token):
+        for tokens_start in range(1, len(self.logprobs) + 1, values_per_token):
             logprobs_start = tokens_start + num_top
             tokens = self.logprobs[tokens_start:logprobs_start]
             logprobs = self.logprobs[logprobs_start : logprobs_start + num_top]

@@ -20,7 +20,7 @@ _HARNESS_COMMANDS = ("run", "ls", "validate")
 )
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def lm_eval(arguments: tuple[str, ...]) -> int:
-    """Run lm-evaluation-harness on batchrun, with its own arguments."""
+    """Run lm-evaluation-harness on batchrun."""
     if find_spec("lm_eval") is None:
         raise Refusal("this command needs lm-evaluation-harness: pip install 'lm-eval>=0.4.13'")
     from lm_eval._cli import HarnessCLI

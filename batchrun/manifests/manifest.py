@@ -75,7 +75,8 @@ class Manifest:
         reader = open_reader(path, self._hints)
         relative_path = os.path.relpath(path, self._root)
         name = relative_path.encode(errors="replace").decode()  # A file's name need not be valid Unicode.
-        return reader, Source(name, reader.unit, reader.folder or path.parent, reader.implied, reader.notation)
+        folder = reader.folder or path.parent
+        return reader, Source(name, reader.unit, folder, reader.implied, reader.notation, reader.trims_cells)
 
     def records(self) -> Iterator[tuple[Source, int, int, Fields | RowError]]:
         """Yield the arguments of `parser.parse` for each record: its file, its line, its position and its fields."""

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from batchrun.core.errors import Refusal, RowError
+from batchrun.core.errors import ErrorCode, Refusal, RowError
 from batchrun.core.kinds import KINDS
 from batchrun.core.requests import Query, Request, canonical_json, content_hash
 from batchrun.manifests import shapes
@@ -42,6 +42,11 @@ from batchrun.manifests.record import Fields, ParsedQuestion, Source, Split, fol
 from batchrun.manifests.request_builder import NO_DOCUMENT, HashedDocument, RequestBuilder, encoded_if_large
 from batchrun.manifests.shapes.context import JobContext
 from batchrun.manifests.task_protocol import RunnableTask, TaskSource
+
+_TRIMMED_CONTINUATION = (
+    "a table's cells are trimmed, and a space before a continuation changes its likelihood; write JSON Lines, or a "
+    "task whose continuation is a template such as ' {{ answer }}'"
+)
 
 
 class Parsed(msgspec.Struct, gc=False):
@@ -149,6 +154,8 @@ class RecordParser:
         if split is None:  # The task's `where` filter excludes the row.
             return Parsed([])
         fields, metadata, error = split
+        if task is None and source.trims_cells and "continuation" in fields:
+            error = error or RowError(ErrorCode.BAD_FIELD, "continuation", _TRIMMED_CONTINUATION)
 
         has_id = fields.get("id") is not None
         if self.needs_ids and not has_id:
@@ -221,7 +228,7 @@ class RecordParser:
             self._advice.once("model", origin, "a body's 'model' does not choose the model; --model does")
         if "questions" not in fields:
             take_fields_of_kind(fields, metadata, reading.first_format)
-        if "continuation" in metadata:
+        if "continuation" in metadata and not error:
             advice = "'continuation' is not scored beside a prompt; if it should be, add the type loglikelihood"
             self._advice.once("continuation", origin, advice)
         suspects = None  # Suspects are metadata keys that may be meant for the model, such as `passage`.

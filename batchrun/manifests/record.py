@@ -41,6 +41,7 @@ class Reader(Protocol):
     # The reader adds these fields itself, such as `document_path` for a folder of documents. They are not user columns.
     implied: tuple[str, ...] = ()
     notation: Notation = Notation.PLAIN
+    trims_cells: bool = False  # Whether the white space around each value is dropped, as in a spreadsheet.
 
     def read_all(self) -> Iterator[Record]:
         """Yield every record, in order. An unreadable record has a RowError in place of its fields."""
@@ -84,6 +85,7 @@ class Source(NamedTuple):
     folder: Path
     implied: tuple[str, ...] = ()
     notation: Notation = Notation.PLAIN
+    trims_cells: bool = False
 
 
 class ParsedQuestion(NamedTuple):

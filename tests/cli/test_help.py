@@ -38,7 +38,7 @@ def test_no_commands_summary_is_cut_short():
     assert "..." not in commands_section
 
 
-@pytest.mark.parametrize("name", batchrun.commands)
+@pytest.mark.parametrize("name", sorted(set(batchrun.commands) - {"lm-eval"}))  # Its flags are the harness's.
 def test_a_commands_help_lists_each_of_its_flags_once(name):
     listed = re.findall(r"^  (--[\w-]+)", help_of(name), re.MULTILINE)  # Ignore flags mentioned inside help texts.
     declared = [parameter.opts[0] for parameter in batchrun.commands[name].params]

@@ -45,11 +45,11 @@ def test_a_task_scores_the_texts_of_a_table(job, tmp_path):
     assert line["response"]["body"]["loglikelihood"] == rows["0", "ending"]["loglikelihood"]
 
 
-def test_a_csv_file_may_hold_contexts_and_continuations(job):
+def test_a_continuation_in_a_csv_file_is_not_scored_without_its_space(job):
     job.manifest = job.manifest.with_suffix(".csv")
-    job.manifest.write_text("context,continuation\nthe, river\n,the\n")
-    job.run()
-    assert ["".join(job.rows()[row, None]["tokens"]) for row in "12"] == [" river", "the"]
+    job.manifest.write_text("context,continuation\nthe, river\n")
+    job.run(status=3)
+    assert "cells are trimmed" in str(job.rows()["1", None]["error"])
 
 
 def test_another_max_length_computes_a_perplexity_again(job):

@@ -86,7 +86,7 @@ def test_a_structured_choice_becomes_a_regex(query_of):
         (batch_line("a", max_tokens=3, max_completion_tokens=4), "body.max_completion_tokens"),
         (batch_line("a", top_logprobs=2), "body.top_logprobs"),
         (batch_line("a", COMPLETIONS, prompt=["a", "b"]), "body.prompt"),
-        (batch_line("a", COMPLETIONS, prompt="a", echo=True), "body.echo"),
+        (batch_line("a", COMPLETIONS, prompt="a", suffix="b"), "body.suffix"),
         (batch_line("a", "/v1/moderations", input="a"), "url"),
         (batch_line("a", "/v1/embeddings", input="a", temperature=1), "body.temperature"),
         (batch_line("a") | {"body": "text"}, "body"),

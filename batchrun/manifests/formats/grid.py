@@ -30,6 +30,8 @@ class Grid(Reader, ABC):
     Cells stay text, so an id like 007 keeps its zeros. An empty cell is an absent field.
     """
 
+    trims_cells = True
+
     def __init__(
         self,
         path: Path,

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 # A student never gives a label that it is less sure of than this, even if the promise leaves room for it. On such rows
-# the model is right more often, and on the others the student does as well or better.
+# the model is right more often.
 _MIN_CONFIDENCE = 0.6
 NO_RISK = -1.0  # The risk of a row on which the student's label cannot be an error of that kind.
 MAX_THRESHOLD = 1.0  # Every row that the student may take has a risk below this.

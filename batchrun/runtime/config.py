@@ -4,11 +4,15 @@ A "tuned family" is an architecture that batchrun implements itself. Any other m
 transformers runs it. A layer's "mixer" is the part that lets tokens see each other: attention, or a recurrent layer.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 ATTENTION = "attention"  # The name of the usual mixer in `models.mixers.MIXERS`.
+# The constants of the clamped gate. See `Nonlinearities`.
+CLAMPED_GATE_LIMIT = 7.0
+CLAMPED_GATE_SLOPE = 1.702
 
 
 class Feature(Enum):
@@ -40,6 +44,8 @@ class ModelConfig:
     num_layers: int
     passes: int = 1  # The number of times each token runs through the layers. `num_layers` is the total over passes.
     max_length: int
+    # With LongRoPE, all tokens of a sequence that is longer than this use other frequencies.
+    long_rope_after: int | None = None
     exit_depth: int | None = None  # The number of layers before the early exit.
     placeholder_ids: frozenset[int] = frozenset()  # The placeholder tokens for images or video.
     reads_images: bool = False
@@ -49,6 +55,14 @@ class ModelConfig:
     def mixer_names(self) -> set[str]:
         """The names of the mixers that its layers use. None are known on the general path."""
         return set()
+
+
+class Heads(NamedTuple):
+    """The sizes of an attention layer."""
+
+    query_heads: int
+    kv_heads: int
+    dim: int
 
 
 @dataclass(frozen=True)
@@ -76,6 +90,7 @@ class ExpertShape:
     size: int  # The intermediate size of one expert.
     layers: frozenset[int]  # The layers that have experts. The others have a dense MLP.
     renormalises: bool = True  # Whether the routing weights of the chosen experts add up to 1.
+    has_biases: bool = False  # Whether the experts' two products add biases.
     shared_size: int = 0  # The intermediate size of the shared expert, which every token uses, or 0 if there is none.
 
 
@@ -84,6 +99,8 @@ class Nonlinearities:
     """The non-linear functions that differ between model families."""
 
     is_gelu: bool = False  # Whether the MLP's gate uses the tanh approximation of GELU instead of SiLU.
+    # Whether the gate is gpt-oss's: g * sigmoid(SLOPE * g) * (u + 1), with g at most LIMIT, and u within ±LIMIT.
+    is_clamped: bool = False
     score_cap: float = 0.0  # If non-zero, each attention score becomes cap * tanh(score / cap).
 
 
@@ -110,9 +127,15 @@ class DecoderConfig(ModelConfig):
     rope_frequencies: tuple[float, ...]  # There is one frequency for each pair of dimensions that RoPE rotates.
     rope_axes: tuple[int, ...] = ()  # For images, the position axis (time, row or column) that each frequency uses.
     rope_amplitude: float = 1.0  # RoPE's cosines and sines are multiplied by this, as in YaRN.
-    second_rope_frequencies: tuple[float, ...] = ()  # Some layers use this second set, which has the same length.
-    second_rope_layers: frozenset[int] = frozenset()  # The layers that use the second frequencies.
-    is_fused: bool = False  # Whether the checkpoint stores fused qkv_proj and gate_up_proj weights.
+    long_rope_frequencies: tuple[float, ...] = ()  # These replace `rope_frequencies` past `long_rope_after`.
+    # Some models have a second kind of attention layer, in which the fields in `second_changes` have other values.
+    second_layers: frozenset[int] = frozenset()
+    second_changes: dict[str, Any] = field(default_factory=dict)
+    # Maps each layer that has no keys and values to the earlier one whose cache it reads. These are the last layers.
+    shared_kv: dict[int, int] = field(default_factory=dict)
+    layer_input_size: int = 0  # The width of the embedding that each layer gets for a token, besides the residual.
+    has_sinks: bool = False  # Whether each head's softmax has one more score, a learned one, for a key without a value.
+    is_fused: bool = False  # Whether the checkpoint stores one qkv_proj weight for queries, keys and values.
     is_quantised: bool = False  # Whether any weights will be quantised once they are loaded.
     qkv_bias: bool = False
     output_bias: bool = False
@@ -121,6 +144,23 @@ class DecoderConfig(ModelConfig):
     output_gate: bool = False  # Whether attention's output is multiplied by a sigmoid gate.
     is_encoder: bool = False  # Whether these are the sizes of a BERT-like encoder, which shares the kernels.
     tied_head: bool = False  # Whether the LM head shares its weights with the embedding.
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.num_heads, self.num_kv_heads, self.head_dim)
+
+    @cached_property
+    def layer_kinds(self) -> list["DecoderConfig"]:
+        """The config of the usual layers, and then that of the second kind, if there is one."""
+        return [self, replace(self, **self.second_changes)] if self.second_layers else [self]
+
+    def kind_of(self, layer: int) -> int:
+        """Return a layer's index into `layer_kinds`."""
+        return 1 if layer in self.second_layers else 0
+
+    def of_layer(self, layer: int) -> "DecoderConfig":
+        """Return the config with the sizes of one layer."""
+        return self.layer_kinds[self.kind_of(layer)]
 
     def mixer_of(self, layer: int) -> str:
         """Return the name of a layer's mixer, which is a key of `models.mixers.MIXERS`."""

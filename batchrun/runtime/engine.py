@@ -133,7 +133,7 @@ class Engine:
         assert decoder is not None
         try:
             graphs = Graphs(decoder, self.cache, self.scheduler, capture)
-        except (RuntimeError, ValueError) as error:
+        except Exception as error:  # Triton has exception types of its own.
             self._notify(f"not using CUDA graphs, so decoding is slower: {one_line(error)}")
             return
         if graphs.failed_sizes:

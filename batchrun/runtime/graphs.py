@@ -66,7 +66,8 @@ def cuda_capture(device: torch.device) -> Capture:
     stream = torch.cuda.Stream(device)
 
     def capture(work: Work) -> Work:
-        with launching_on(device):
+        # If a capture fails, PyTorch leaves our stream current. The outer context then puts back the earlier one.
+        with launching_on(device), torch.cuda.stream(torch.cuda.current_stream(device)):
             work()  # Warm up first: compiling kernels and setting up libraries is not allowed during capture.
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
@@ -85,7 +86,7 @@ class _Graph(NamedTuple):
     """A captured step, with the buffers that are filled before each replay."""
 
     tables: list[Tensor]  # The index tensors that describe the step to the kernels, such as positions and cache slots.
-    inputs: Tensor  # [rows, hidden]
+    inputs: Tensor  # [rows, the decoder's input_size]
     replay: Work
 
 
@@ -119,6 +120,8 @@ class Graphs:
         # rows. Graphs cannot run prompts through recurrent layers, so such a model needs no extra rows.
         max_rows = scheduler.max_batch if self._is_recurrent else 2 * scheduler.max_batch
         self.sizes = graph_sizes(min(max_rows, scheduler.step_tokens, num_slots))
+        # All graphs read their inputs from one buffer, since only one runs at a time.
+        self._inputs = torch.zeros((self.sizes[-1], decoder.input_size), device=decoder.kernels.device)
         self._graphs: dict[tuple[int, int], _Graph] = {}
         for size in reversed(self.sizes):  # Capture the largest first, so that the others can reuse its memory.
             for stage in self._stages:
@@ -193,7 +196,7 @@ class Graphs:
         tables: list[Tensor] = []
         with decoder.kernels.tables.fixed(tables):  # Given an empty list, `fixed` allocates the buffers into it.
             plan = decoder.plan(self._padded(Step(stage=stage), size))
-        inputs = torch.zeros((size, decoder.config.hidden_size), device=decoder.kernels.device)
+        inputs = self._inputs[:size]
         replay = capture(lambda: decoder.run(plan, inputs, self._cache))
         return _Graph(tables, inputs, replay)
 

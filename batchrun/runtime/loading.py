@@ -133,8 +133,11 @@ def _refuse_missing_features(load_config: LoadConfig, config: ModelConfig, num_d
     """Refuse a flag that needs a feature which the model lacks."""
 
     def require(feature: Feature, flag: str) -> None:
-        if not supports(config, feature):
-            raise Refusal(f"{flag} needs a model of a tuned family, and {config.family} takes the general path")
+        if supports(config, feature):
+            return
+        if isinstance(config, DecoderConfig):
+            raise Refusal(f"{flag} does not work with the layers of this {config.family} model; leave it out")
+        raise Refusal(f"{flag} needs a model of a tuned family, and {config.family} takes the general path")
 
     if load_config.adapter:
         require(Feature.ADAPTERS, "--adapter")

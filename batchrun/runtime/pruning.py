@@ -49,7 +49,7 @@ def _has_plain_attention(config: DecoderConfig) -> bool:
         not any(config.windows.values())
         and config.rope_amplitude == 1
         and config.score_scale == 1
-        and not config.second_rope_layers
+        and not (config.second_layers or config.long_rope_after or config.shared_kv or config.has_sinks)
         and 2 * len(config.rope_frequencies) == config.head_dim  # RoPE rotates all of a head's dimensions.
     )
 

@@ -27,7 +27,7 @@ from tests.support.engines import (
     engine_of,
     mixed_queries,
 )
-from tests.support.models import EXPERTS, SHAPE, SHARED_EXPERT, save_model
+from tests.support.models import EXPERTS, SHAPE, SHARED_EXPERT, VOCABULARY, save_model
 
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT_CONTEXT = {"original_max_position_embeddings": 64, "rope_theta": 5e5}
@@ -41,6 +41,28 @@ MULTIPLIERS = {
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 20, "tie_word_embeddings": False}
 LONGROPE_FACTORS = {"short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 3.0], "long_factor": [9.0] * 6}
 LONGROPE = {"rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75} | LONGROPE_FACTORS}
+GRANITE4 = MULTIPLIERS | {
+    "family": "granitemoehybrid",
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 96,
+    "mamba_n_heads": 8,
+}
+GPT_OSS = {"family": "gpt_oss", "head_dim": 32, "intermediate_size": 96, "num_local_experts": 8, "sliding_window": 20}
+GEMMA4 = {
+    "family": "gemma4_text",
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 20,
+    "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "tie_word_embeddings": False,
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32}
 # The arguments of `save_model` for each variant of each family.
 FAMILIES = {
     "llama-1": {"num_key_value_heads": 4, "tokenizer": "pieces"},
@@ -73,7 +95,14 @@ FAMILIES = {
     "gemma2": {"family": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0} | GEMMA,
     "gemma3": {"family": "gemma3_text", "sliding_window_pattern": 2, "rope_scaling": LINEAR_ROPE} | GEMMA,
     "phi3": {"family": "phi3", "pad_token_id": 0, "sliding_window": 50},
-    "phi4-longrope": {"family": "phi3", "pad_token_id": 0, "original_max_position_embeddings": 400} | LONGROPE,
+    "phi4-longrope": {"family": "phi3", "pad_token_id": 0, "original_max_position_embeddings": 100} | LONGROPE,
+    "olmo2": {"family": "olmo2"},
+    "granite4": GRANITE4 | {"position_embedding_type": "rope"},
+    "granite4-no-rope": GRANITE4 | {"position_embedding_type": "nope"},
+    "gpt-oss": GPT_OSS,
+    "gemma4-small": GEMMA4
+    | {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32},
+    "gemma4-large": GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1} | GEMMA4_EXPERTS,
     "smollm3": {"family": "smollm3", "pad_token_id": 0, "no_rope_layer_interval": 2},
 }
 # These variants are tested only by scripts/test-slow.
@@ -92,6 +121,7 @@ SLOW_VARIANTS = {
     "llama-1",
     "qwen3-yarn",
     "gemma2",
+    "granite4-no-rope",
 }
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 BF16_ERROR_ALLOWANCE = 1.25  # Our mean error in a probability may be at most this many times that of transformers.

@@ -194,6 +194,9 @@ def _save(model, folder, tokenizer, seed=0, shard_size="1GB"):
         else:
             values = 0.17 * noise
         weight.data = values.bfloat16().float()
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):  # Gemma 4 stores this factor of a layer's output as a buffer.
+            buffer.copy_((0.5 + torch.rand(1, generator=generator)).bfloat16())
     model.save_pretrained(folder, max_shard_size=shard_size)
     tokenizer_of(tokenizer).save_pretrained(folder)
     return folder

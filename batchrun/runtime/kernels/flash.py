@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchrun.runtime.config import Heads
 from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, PlainKernels
 from batchrun.runtime.scheduling.step import Segment, Step
 from batchrun.runtime.transfers import upload
@@ -30,7 +31,7 @@ class _Piece(NamedTuple):
     length: int
 
 
-def plan_flash(kernels: PlainKernels, step: Step, window: int) -> Attention:
+def plan_flash(kernels: PlainKernels, step: Step, window: int, heads: Heads | None = None) -> Attention:
     """Plan up to two flash calls per layer: a causal one for the segments' own rows, a dense one for descendants."""
     positions = step.positions.tolist()
     causal_pieces = []
@@ -47,10 +48,10 @@ def plan_flash(kernels: PlainKernels, step: Step, window: int) -> Attention:
         calls.append(_FlashCall(dense_pieces, kernels.device, is_causal=False))
     merge = kernels.plan_merge(np.concatenate([call.host_rows for call in calls]), len(step.positions))
 
-    def attend(queries: Tensor, cache: Tensor) -> Tensor:
+    def attend(queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
         partials = [call.run(queries, cache) for call in calls]
         outputs, log_sums = zip(*partials, strict=True)
-        return merge(torch.cat(outputs), torch.cat(log_sums).contiguous())
+        return merge(torch.cat(outputs), torch.cat(log_sums).contiguous(), sinks)
 
     return attend
 

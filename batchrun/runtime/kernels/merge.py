@@ -9,14 +9,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# (outputs [partials, heads, dim], their log-sum-exps [partials, heads]) -> [rows, heads, dim]
-Merge = Callable[[Tensor, Tensor], Tensor]
+# (outputs [partials, heads, dim], their log-sum-exps [partials, heads], any sinks) -> [rows, heads, dim]
+Merge = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-def merge_partials(outputs: Tensor, log_sums: Tensor, rows: Tensor, num_rows: int) -> Tensor:
+def merge_partials(
+    outputs: Tensor, log_sums: Tensor, rows: Tensor, num_rows: int, sinks: Tensor | None = None
+) -> Tensor:
     """Return the mean of each row's partials, weighted by the softmax of their log-sum-exps.
 
     `rows` [partials] gives the row that each partial belongs to. Every row needs a partial with a finite log-sum-exp.
+    `sinks` [heads] count as the log-sum-exps of one more partial for each row, whose output is zero.
     """
     row_maxima = log_sums.new_full((num_rows, log_sums.shape[1]), -torch.inf)
     row_maxima.scatter_reduce_(0, rows[:, None].expand_as(log_sums), log_sums, "amax")
@@ -29,4 +32,7 @@ def merge_partials(outputs: Tensor, log_sums: Tensor, rows: Tensor, num_rows: in
         sums.index_put_((rows,), weighted, accumulate=True)
     else:
         sums.index_add_(0, rows, weighted)
-    return sums[..., :-1] / sums[..., -1:]
+    totals = sums[..., -1:]
+    if sinks is not None:
+        totals = totals + (sinks - row_maxima).exp()[..., None]
+    return sums[..., :-1] / totals

@@ -15,13 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrun.runtime.config import DeltaShape, Nonlinearities
+from batchrun.runtime.config import DeltaShape, Heads, Nonlinearities
 from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.panels import Gate, Matrix, Packer, PanelProduct, fits_panels
 from batchrun.runtime.kernels.plain import (
     DEFAULT_NONLINEARITIES,
     Attention,
+    ExpertBiases,
     Experts,
     HeadNorms,
     LayerNorm,
@@ -35,7 +36,7 @@ from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.scheduling.step import SPAN_PARENT, Step
 from batchrun.runtime.transfers import upload
 
-MAX_HEAD_DIM = 256  # As in csrc/attention.h.
+MAX_HEAD_DIM = 512  # As in csrc/attention.h.
 _MAX_VECTOR_FLOATS = 16  # The number of floats in the widest vector register, that of AVX-512.
 
 _POINTER: type = ctypes.c_void_p
@@ -48,7 +49,7 @@ _PARAMETER_TYPES: dict[str, list[type]] = {
     "add_and_layer_norm": 5 * [_POINTER] + [_INT, _INT, _FLOAT, _INT],
     "gate": 2 * [_POINTER] + 4 * [_INT],
     "rotate_and_store": 9 * [_POINTER] + 4 * [_INT] + [_INT64, _FLOAT, _INT],
-    "attend": 6 * [_POINTER] + 5 * [_INT] + [_INT64, _INT, _FLOAT, _INT],
+    "attend": 7 * [_POINTER] + 5 * [_INT] + [_INT64, _INT, _FLOAT, _INT],
     "convolve": 4 * [_POINTER] + 4 * [_INT],
     "norm_and_gate": 4 * [_POINTER] + [_INT, _INT, _FLOAT, _INT],
     "delta_rule": 6 * [_POINTER] + 7 * [_INT],
@@ -133,7 +134,7 @@ class NativeKernels(PlainKernels):
     ) -> None:
         super().__init__(torch.device("cpu"), dtype, nonlinearities)
         self.name = f"native-{variant}"
-        self._activation = Gate.GELU if nonlinearities.is_gelu else Gate.SILU
+        self._activation = Gate.of(nonlinearities)
         self._threads = torch.get_num_threads()
 
         library = ctypes.CDLL(path)
@@ -185,11 +186,12 @@ class NativeKernels(PlainKernels):
         gate = self._activation if is_gated else Gate.UNGATED
         return PanelProduct(self._packer, self._multiply, weight, bias, gate=gate, dtype=self.dtype)
 
-    def experts(self, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
-        products = [
-            (self._expert_product(gate_up, is_gated=True), self._expert_product(down, is_gated=False))
-            for gate_up, down in weights
-        ]
+    def experts(self, weights: Iterable[tuple[Weight, Weight]], biases: ExpertBiases | None = None) -> Experts:
+        products = []
+        for expert, (gate_up_weight, down_weight) in enumerate(weights):
+            gate_up = self._expert_product(gate_up_weight, biases.gate_up[expert] if biases else None, is_gated=True)
+            down = self._expert_product(down_weight, biases.down[expert] if biases else None, is_gated=False)
+            products.append((gate_up, down))
         matrices = []
         for gate_up, down in products:
             # The fused C++ kernel needs every expert's weights to be packed.
@@ -209,10 +211,10 @@ class NativeKernels(PlainKernels):
 
         return mix
 
-    def _expert_product(self, weight: Weight, is_gated: bool) -> Linear:
+    def _expert_product(self, weight: Weight, bias: Tensor | None, is_gated: bool) -> Linear:
         if fits_panels(weight, self.dtype):
-            return self._packed_linear(weight, None, is_gated)
-        return self.product(weight, None, is_gated)
+            return self._packed_linear(weight, bias, is_gated)
+        return self.product(weight, bias, is_gated)
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         num_rows, size = residual.shape
@@ -257,17 +259,18 @@ class NativeKernels(PlainKernels):
         )
         return queries
 
-    def plan_attention(self, step: Step, window: int) -> Attention:
+    def plan_attention(self, step: Step, window: int, heads: Heads | None = None) -> Attention:
         positions = upload(step.positions, self.device, np.int32)
         segments = upload(step.segments, self.device, np.int32)
         num_segments = len(step.segments)
 
-        def attend(queries: Tensor, cache: Tensor) -> Tensor:
+        def attend(queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
             num_rows, heads, _ = queries.shape
             _, kv_heads, num_slots, dim = cache.shape
             output = torch.empty_like(queries)
             self._attend(
                 *_pointers(queries, cache[0], cache[1], output, positions, segments),
+                None if sinks is None else _pointers(sinks)[0],
                 num_segments,
                 num_rows,
                 heads,

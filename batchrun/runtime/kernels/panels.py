@@ -18,9 +18,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from batchrun.runtime.config import Nonlinearities
 from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.plain import Weight
-from batchrun.runtime.kernels.quantised import FP8, INT4, INT8, Quantised
+from batchrun.runtime.kernels.quantised import FP4, FP8, INT4, INT8, Quantised
 
 _WORD_BYTES = 4
 _HUGE_PAGE_BYTES = 2 << 20
@@ -34,6 +35,13 @@ class Gate(IntEnum):
     UNGATED = 0
     SILU = 1
     GELU = 2
+    CLAMPED = 3
+
+    @classmethod
+    def of(cls, nonlinearities: Nonlinearities) -> "Gate":
+        if nonlinearities.is_clamped:
+            return cls.CLAMPED
+        return cls.GELU if nonlinearities.is_gelu else cls.SILU
 
 
 class _Stored(IntEnum):
@@ -45,9 +53,10 @@ class _Stored(IntEnum):
     INT8 = 3
     FP8 = 4
     DYNAMIC_INT8 = 5
+    FP4 = 6
 
 
-_STORED_BY_CODE_TYPE = {INT4: _Stored.INT4, INT8: _Stored.INT8, FP8: _Stored.FP8}
+_STORED_BY_CODE_TYPE = {INT4: _Stored.INT4, INT8: _Stored.INT8, FP8: _Stored.FP8, FP4: _Stored.FP4}
 
 
 class Matrix(ctypes.Structure):
@@ -79,7 +88,7 @@ def fits_panels(weight: Weight, dtype: torch.dtype) -> bool:
         return True  # Its rows are already padded.
     num_inputs = weight.shape[1]
     if isinstance(weight, Quantised):
-        codes_per_word = 8 if weight.codes.dtype == INT4 else 4
+        codes_per_word = _WORD_BYTES * weight.codes_per_byte
         fills_whole_words = num_inputs % codes_per_word == 0 and weight.group % codes_per_word == 0
         return weight.columns is None and fills_whole_words
     return num_inputs * dtype.itemsize % _WORD_BYTES == 0
@@ -149,7 +158,7 @@ def _unpacked(weight: Weight, input_dtype: torch.dtype) -> _Unpacked:
     if isinstance(weight, Quantised):
         scales_field = "scales" if weight.has_per_output_scale else "group_scales"
         factors = {scales_field: weight.scales, "group_offsets": weight.offsets}
-        return _Unpacked(weight.codes, _STORED_BY_CODE_TYPE[weight.codes.dtype], depth, factors)
+        return _Unpacked(weight.codes.view(torch.uint8), _STORED_BY_CODE_TYPE[weight.codes.dtype], depth, factors)
     # With fp32 inputs, bfloat16 weights stay at half the size, provided that they pair up into whole words.
     is_narrower_than_inputs = weight.dtype == torch.bfloat16 and input_dtype != torch.bfloat16
     if is_narrower_than_inputs and depth % 2 == 0:

@@ -11,13 +11,14 @@ linear layer: a matrix multiplication with an optional bias.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrun.runtime.config import DeltaShape, Nonlinearities
+from batchrun.runtime.config import CLAMPED_GATE_LIMIT, CLAMPED_GATE_SLOPE, DeltaShape, Heads, Nonlinearities
 from batchrun.runtime.kernels.delta import DeltaRule, plan_chunked
 from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.filters import filtered_weights
@@ -30,8 +31,6 @@ from batchrun.runtime.transfers import Tables, upload
 
 # [rows, inputs] -> [rows, outputs]
 Linear = Callable[[Tensor], Tensor]
-# (queries [rows, heads, dim], one layer's KV cache [2, kv_heads, slots, dim]) -> [rows, heads, dim]
-Attention = Callable[[Tensor, Tensor], Tensor]
 # (inputs [rows, size], each row's experts [rows, chosen], their fp32 routing weights [rows, chosen]) -> [rows, size]
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 # A matrix [outputs, inputs], however it is stored.
@@ -40,6 +39,21 @@ Weight = Tensor | Quantised | DynamicInt8
 # The defaults, which most models use: a SiLU gate, and no cap on attention scores.
 DEFAULT_NONLINEARITIES = Nonlinearities()
 NO_WINDOW = 1 << 30  # A sliding window that is longer than any sequence.
+
+
+class Attention(Protocol):
+    def __call__(self, queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
+        """Map queries [rows, heads, dim] to outputs, given one layer's KV cache [2, kv_heads, slots, dim].
+
+        `sinks` [heads] are fp32 scores that join each softmax, as if of a key whose value is zero.
+        """
+
+
+class ExpertBiases(NamedTuple):
+    """The biases [experts, outputs] of the experts' two products."""
+
+    gate_up: Tensor
+    down: Tensor
 
 
 @dataclass(frozen=True)
@@ -88,6 +102,7 @@ class PlainKernels:
         self.nonlinearities = nonlinearities
         self.tables = Tables(device)  # Uploads index tensors, into a CUDA graph's static buffers when one is in use.
         self.failed: list[str] = []  # The fast operations that failed their start-up check.
+        self.notices: list[str] = []  # What the user should know about the products that have been built.
         self._jump_tables: dict[int, Tensor] = {}
 
     def twin(self) -> "PlainKernels":
@@ -144,12 +159,12 @@ class PlainKernels:
 
         return self.gated_if(is_gated, multiply)
 
-    def experts(self, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
+    def experts(self, weights: Iterable[tuple[Weight, Weight]], biases: ExpertBiases | None = None) -> Experts:
         """Return a mixture-of-experts layer, given each expert's stacked gate and up weight and its down weight."""
         products = []
-        for gate_up, down in weights:
-            gate_up_product = self.product(gate_up, bias=None, is_gated=True)
-            down_product = self.product(down, bias=None)
+        for expert, (gate_up, down) in enumerate(weights):
+            gate_up_product = self.product(gate_up, biases.gate_up[expert] if biases else None, is_gated=True)
+            down_product = self.product(down, biases.down[expert] if biases else None)
             products.append((gate_up_product, down_product))
         return mix_one_expert_at_a_time(products)
 
@@ -166,6 +181,12 @@ class PlainKernels:
         residual += update
         return F.rms_norm(residual, weight.shape, weight, epsilon).to(self.dtype)
 
+    def norm(self, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """Return the RMS norm of each run of `len(weight)` adjacent values, in the shape of `values`."""
+        runs = values.reshape(-1, len(weight)).contiguous()
+        zeros = torch.zeros_like(runs, dtype=torch.float32)  # The fast kernels offer only a fused add-and-norm.
+        return self.add_and_norm(zeros, runs, weight, epsilon).view(values.shape)
+
     def add_and_layer_norm(self, residual: Tensor, update: Tensor, norm: LayerNorm) -> Tensor:
         """Replace `residual` [rows, size] by the layer norm of its sum with `update`, and return that in `dtype`."""
         residual += update
@@ -177,6 +198,10 @@ class PlainKernels:
         gate, up = gate_up.chunk(2, -1)
         if self.nonlinearities.is_gelu:
             return F.gelu(gate, approximate="tanh") * up
+        if self.nonlinearities.is_clamped:
+            gate = gate.float().clamp(max=CLAMPED_GATE_LIMIT)
+            up = up.float().clamp(-CLAMPED_GATE_LIMIT, CLAMPED_GATE_LIMIT)
+            return (gate * (CLAMPED_GATE_SLOPE * gate).sigmoid() * (up + 1)).to(gate_up.dtype)
         return F.silu(gate) * up
 
     def sigmoid(self, values: Tensor) -> Tensor:
@@ -194,14 +219,19 @@ class PlainKernels:
         """
         _, kv_heads, _, dim = cache.shape
         heads = qkv.view(len(qkv), -1, dim)
-        queries = heads[:, : -2 * kv_heads].float()
         keys = heads[:, -2 * kv_heads : -kv_heads].float()
         values = heads[:, -kv_heads:]
         if norms is not None:
-            queries = F.rms_norm(queries, (dim,), norms.query, norms.epsilon)
             keys = F.rms_norm(keys, (dim,), norms.key, norms.epsilon)
         cache[0, :, placement.slots] = self._rotate(keys, placement).transpose(0, 1)
         cache[1, :, placement.slots] = values.transpose(0, 1)
+        return self.rotate_queries(heads[:, : -2 * kv_heads], placement, norms)
+
+    def rotate_queries(self, queries: Tensor, placement: Placement, norms: HeadNorms | None) -> Tensor:
+        """Apply RoPE to queries [rows, heads, dim] alone, as in a layer that reads another layer's cache."""
+        queries = queries.float()
+        if norms is not None:
+            queries = F.rms_norm(queries, norms.query.shape, norms.query, norms.epsilon)
         return self._rotate(queries, placement)
 
     def _rotate(self, heads: Tensor, placement: Placement) -> Tensor:
@@ -210,19 +240,20 @@ class PlainKernels:
         sin = placement.sin[:, None]
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(self.dtype)
 
-    def plan_attention(self, step: Step, window: int) -> Attention:
+    def plan_attention(self, step: Step, window: int, heads: Heads | None = None) -> Attention:
         """Plan one step's attention, for all layers with this sliding window.
 
         A row attends to the keys of its own sequence that are fewer than `window` positions back, its own included.
+        `heads` is needed only if these layers' heads differ from those that the kernels were chosen for.
         """
         batches, rows = batch_pieces(step, window, self.device)
         # Naming the class bypasses any subclass's faster merge, so that this stays plain PyTorch throughout.
         merge = PlainKernels.plan_merge(self, rows, len(step.positions))
 
-        def attend(queries: Tensor, cache: Tensor) -> Tensor:
+        def attend(queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
             partials = [batch.attend(queries, cache, self.nonlinearities.score_cap) for batch in batches]
             outputs, log_sums = zip(*partials, strict=True)
-            return merge(torch.cat(outputs), torch.cat(log_sums))
+            return merge(torch.cat(outputs), torch.cat(log_sums), sinks)
 
         return attend
 
@@ -230,8 +261,8 @@ class PlainKernels:
         """Plan how to combine attention results over separate sets of keys. `rows` gives the row of each result."""
         device_rows = upload(rows, self.device)
 
-        def merge(outputs: Tensor, log_sums: Tensor) -> Tensor:
-            return merge_partials(outputs, log_sums, device_rows, num_rows).to(self.dtype)
+        def merge(outputs: Tensor, log_sums: Tensor, sinks: Tensor | None) -> Tensor:
+            return merge_partials(outputs, log_sums, device_rows, num_rows, sinks).to(self.dtype)
 
         return merge
 

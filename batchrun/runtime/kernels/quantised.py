@@ -13,13 +13,14 @@ from torch import Tensor
 INT4 = torch.uint8
 INT8 = torch.int8
 FP8 = torch.float8_e4m3fn
+FP4 = torch.float4_e2m1fn_x2
 
 
 @dataclass(frozen=True, eq=False)
 class Quantised:
     """A quantised matrix. A weight is its code's value, times the scale of its group of inputs, plus an offset."""
 
-    codes: Tensor  # [outputs, inputs]. A byte of INT4 holds two signed values, the first in its low half.
+    codes: Tensor  # [outputs, inputs]. A byte of INT4 or FP4 holds two values, the first in its low half.
     scales: Tensor  # [outputs, groups], in fp32.
     offsets: Tensor | None  # The same shape as `scales`, or None if all are zero.
     group: int  # The number of inputs in a group. The last group may be shorter.
@@ -49,8 +50,11 @@ class Quantised:
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of outputs and of inputs."""
-        weights_per_byte = 2 if self.codes.dtype == INT4 else 1
-        return len(self.codes), self.codes.shape[1] * weights_per_byte
+        return len(self.codes), self.codes.shape[1] * self.codes_per_byte
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 2 if self.codes.dtype in (INT4, FP4) else 1
 
     @property
     def has_per_output_scale(self) -> bool:
@@ -70,7 +74,7 @@ class Quantised:
     def to(self, device: torch.device) -> "Quantised":
         return replace(
             self,
-            codes=self.codes.to(device),
+            codes=self.codes.view(torch.uint8).to(device).view(self.codes.dtype),
             scales=self.scales.to(device),
             offsets=None if self.offsets is None else self.offsets.to(device),
             columns=None if self.columns is None else self.columns.to(device),
@@ -78,6 +82,8 @@ class Quantised:
 
     def values(self) -> Tensor:
         """Return the unscaled value [outputs, inputs] of each code."""
+        if self.codes.dtype == FP4:
+            return _fp4_values(self.codes.view(torch.uint8))
         if self.codes.dtype != INT4:
             return self.codes
         # Each value is put in the high half of a byte, from where a signed shift extends its sign.
@@ -96,6 +102,14 @@ class Quantised:
     def _for_each_input(self, by_group: Tensor) -> Tensor:
         """Expand per-group values [outputs, groups] to [outputs, inputs]."""
         return by_group.repeat_interleave(self.group, 1)[:, : self.shape[1]]
+
+
+def _fp4_values(packed: Tensor) -> Tensor:
+    """Decode pairs of 4-bit floats, which have a sign, two bits of exponent and one of mantissa."""
+    nibbles = torch.stack([packed & 0xF, packed >> 4], -1).flatten(1).to(torch.int16)
+    # With its bits put in the same places of an fp16, a value is too small by the difference of the exponents' biases.
+    as_fp16 = (((nibbles & 0b1000) << 12) | ((nibbles & 0b0111) << 9)).view(torch.float16)
+    return as_fp16 * 2.0 ** (15 - 1)
 
 
 def are_alike(matrices: list[Any]) -> bool:

@@ -27,6 +27,7 @@ from batchrun.runtime.transfers import launching_on
 # Flash attention replaces our Triton attention only if it is faster by this factor. Otherwise timing noise could change
 # the choice from run to run, and with it the fingerprint that records how results were computed.
 _MIN_FLASH_SPEEDUP = 1.1
+_MAX_FLASH_HEAD_DIM = 256
 # Both are timed on the prefill of one document followed by several questions.
 _TIMED_DOCUMENT_TOKENS = 3072
 _TIMED_QUESTIONS = 16
@@ -52,12 +53,21 @@ def select_kernels(
         notify(f"using the plain kernels, which are slower: {one_line(error)}")
         kernels = PlainKernels(device, dtype, config.nonlinearities)
     if device.type == "cuda":
-        flash_supports_model = dtype != torch.float32 and not config.nonlinearities.score_cap
-        if flash_supports_model and "plan_attention" in operations:
+        if _flash_supports(dtype, config) and "plan_attention" in operations:
             add_flash_attention(kernels, config, notify)
         if config.delta:
             add_linear_attention(kernels, config, notify)
     return kernels
+
+
+def _flash_supports(dtype: torch.dtype, config: DecoderConfig) -> bool:
+    # Layers that share a cache run for some rows only, and flash attention cannot mask those by their positions.
+    has_usual_layers = not config.nonlinearities.score_cap and not config.shared_kv
+    return dtype != torch.float32 and has_usual_layers and _largest_head_dim(config) <= _MAX_FLASH_HEAD_DIM
+
+
+def _largest_head_dim(config: DecoderConfig) -> int:
+    return max(kind.head_dim for kind in config.layer_kinds)
 
 
 def checked(
@@ -193,12 +203,11 @@ def _triton_kernels(device: torch.device, dtype: torch.dtype, config: DecoderCon
     card = Card.of(device)
     if card.capability < 8:
         raise Unusable("the Triton kernels need a GPU of compute capability 8.0 or later")
-    heads = (config.num_heads, config.num_kv_heads, config.head_dim)
-    return TritonKernels(device, dtype, card, heads, config.nonlinearities)
+    return TritonKernels(device, dtype, card, config.heads, config.nonlinearities)
 
 
 def _native_kernels(dtype: torch.dtype, config: DecoderConfig) -> PlainKernels:
-    if config.head_dim > native.MAX_HEAD_DIM:
+    if _largest_head_dim(config) > native.MAX_HEAD_DIM:
         raise Unusable(f"the CPU kernels take heads of up to {native.MAX_HEAD_DIM} dimensions")
     variants = native.variants_for(dtype)
     if not variants:

@@ -4,6 +4,7 @@ Both run on the same device and the same random inputs, with the model's own hea
 every start-up, so that a kernel that is wrong on some CPU or GPU is never used there.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -12,12 +13,21 @@ from torch import Tensor
 
 from batchrun.core.errors import one_line
 from batchrun.core.settings.table import Settings
-from batchrun.runtime.config import DecoderConfig, DeltaShape, ExpertShape
+from batchrun.runtime.config import DecoderConfig, DeltaShape, ExpertShape, Heads
 from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.filters import filters_of
-from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, LayerNorm, Linear, Placement, PlainKernels, Weight
-from batchrun.runtime.kernels.quantised import FP8, Quantised
+from batchrun.runtime.kernels.plain import (
+    NO_WINDOW,
+    ExpertBiases,
+    HeadNorms,
+    LayerNorm,
+    Linear,
+    Placement,
+    PlainKernels,
+    Weight,
+)
+from batchrun.runtime.kernels.quantised import FP4, FP8, Quantised
 from batchrun.runtime.kernels.streams import seeded
 from batchrun.runtime.scheduling.step import Segment, Span, Step, bidirectional_step
 from batchrun.runtime.transfers import launching_on
@@ -179,13 +189,23 @@ class _Exercises:
             yield from self._mixtures(
                 lambda outputs, inputs: self._random_quantised(outputs, inputs, bits=4, code_type=torch.int8, groups=2)
             )
+            if self._config.experts.has_biases:  # Such experts are those of gpt-oss.
+                yield from self._mixtures(self._random_fp4)
+
+    def _random_fp4(self, num_outputs: int, num_inputs: int) -> Quantised:
+        packed = torch.randint(256, (num_outputs, num_inputs // 2), dtype=torch.uint8, generator=self._generator)
+        scales = self._random_fp32(num_outputs, num_inputs // 32) / 48
+        return Quantised(packed.to(self._kernels.device).view(FP4), scales, offsets=None, group=32)
 
     def _mixtures(self, make_weight: Callable[[int, int], Weight]) -> Results:
         num_experts = 5
         for num_rows in (3, _MANY_ROWS):
             routing_weights, chosen = self._random_fp32(num_rows, num_experts).softmax(1).topk(2)
             # Each expert has a stacked gate and up weight (128 inputs to 2 * 64), and a down weight (64 inputs to 128).
-            mix = self._kernels.experts([(make_weight(128, 128), make_weight(128, 64)) for _ in range(num_experts)])
+            weights = [(make_weight(128, 128), make_weight(128, 64)) for _ in range(num_experts)]
+            has_biases = self._config.experts and self._config.experts.has_biases
+            biases = ExpertBiases(*self._random(2, num_experts, 128) / 2) if has_biases else None
+            mix = self._kernels.experts(weights, biases)
             yield mix(self._random(num_rows, 128), chosen, routing_weights)
 
     def add_and_norm(self) -> Results:
@@ -206,30 +226,32 @@ class _Exercises:
         yield residual
 
     def rotate_and_store(self) -> Results:
-        config = self._config
-        dim = config.head_dim
         slots = _PREFILL_STEP.slots
-        cache = self._random(2, config.num_kv_heads, _NUM_SLOTS, dim)
-        angles = self._random_fp32(len(slots), dim // 2)
-        placement = Placement(self._kernels.tables.upload(slots), angles.cos(), angles.sin())
-        norms = None
-        if config.head_norms:
-            norms = HeadNorms(self._random_fp32(dim), self._random_fp32(dim), epsilon=1e-5)
-        qkv = self._random(len(slots), (config.num_heads + 2 * config.num_kv_heads) * dim)
-        yield self._kernels.rotate_and_store(qkv, cache, placement, norms)
-        yield cache
+        for query_heads, kv_heads, dim in self._distinct_heads():
+            cache = self._random(2, kv_heads, _NUM_SLOTS, dim)
+            angles = self._random_fp32(len(slots), dim // 2)
+            placement = Placement(self._kernels.tables.upload(slots), angles.cos(), angles.sin())
+            norms = None
+            if self._config.head_norms:
+                norms = HeadNorms(self._random_fp32(dim), self._random_fp32(dim), epsilon=1e-5)
+            qkv = self._random(len(slots), (query_heads + 2 * kv_heads) * dim)
+            yield self._kernels.rotate_and_store(qkv, cache, placement, norms)
+            yield cache
 
     def plan_attention(self) -> Results:
-        config = self._config
-        cache = self._random(2, config.num_kv_heads, _NUM_SLOTS, config.head_dim)
-        for step in (_PREFILL_STEP, _DECODE_STEP):
-            for window in (NO_WINDOW, _SLIDING_WINDOW):
-                queries = 2 * self._random(len(step.slots), config.num_heads, config.head_dim)
-                attend = self._kernels.plan_attention(step, window)
-                yield attend(queries, cache)
-        if config.is_encoder:
-            queries = 2 * self._random(len(_ENCODER_STEP.slots), config.num_heads, config.head_dim)
-            yield self._kernels.plan_attention(_ENCODER_STEP, NO_WINDOW)(queries, cache)
+        for heads in self._distinct_heads():
+            cache = self._random(2, heads.kv_heads, _NUM_SLOTS, heads.dim)
+            # The sinks must be about as large as a log-sum-exp of the scores to have an effect.
+            sinks = 6 + 2 * self._random_fp32(heads.query_heads) if self._config.has_sinks else None
+            cases = list(itertools.product((_PREFILL_STEP, _DECODE_STEP), (NO_WINDOW, _SLIDING_WINDOW)))
+            if self._config.is_encoder:
+                cases.append((_ENCODER_STEP, NO_WINDOW))
+            for step, window in cases:
+                queries = 2 * self._random(len(step.slots), heads.query_heads, heads.dim)
+                yield self._kernels.plan_attention(step, window, heads)(queries, cache, sinks)
+
+    def _distinct_heads(self) -> list[Heads]:
+        return sorted({kind.heads for kind in self._config.layer_kinds})
 
     def convolve(self) -> Results:
         shape = self._config.delta

@@ -25,10 +25,10 @@ from batchrun.runtime.kernels.plain import NO_WINDOW, PlainKernels
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.adapter import Adapter
 from batchrun.runtime.models.features import features_of
-from batchrun.runtime.models.mixers import MIXERS, State, StepTables
+from batchrun.runtime.models.layers import Layer, ReadRows
+from batchrun.runtime.models.mixers import State, StepTables
 from batchrun.runtime.models.mixers.attention import plan_read_rows
 from batchrun.runtime.models.mixers.mixer import KV_SLOT_AXIS
-from batchrun.runtime.models.mlps import DenseMlp, Mixture
 from batchrun.runtime.models.network import KVCache, Network
 from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.quantised.gguf_model import gguf_sources
@@ -38,67 +38,13 @@ from batchrun.runtime.models.vocabulary import Vocabulary
 from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.prompts.pictures import PictureReader
-from batchrun.runtime.scheduling.step import Step
+from batchrun.runtime.scheduling.step import Step, only_rows
 from batchrun.runtime.transfers import launching_on, upload
 
 _CPU = torch.device("cpu")
 _FP32_BYTES = 4
 # The prefixes of the decoder's weights in a model with a vision tower.
 _MULTIMODAL_ROOTS = ("model.language_model", "language_model.model")
-
-
-class ReadRows(NamedTuple):
-    """The rows of a step whose logits are read."""
-
-    rows: Tensor
-    adapted: Tensor | None  # The positions in `rows` of the adapted rows, or None if there are none.
-
-
-class Layer:
-    """A mixer and an MLP, each with a norm before it."""
-
-    can_drop_rows = True  # Whether `forward` supports its `read` argument, and so can skip the MLP for other rows.
-    mlp_norm_name = "post_attention_layernorm"
-
-    def __init__(self, source: LayerSource, mixer_inputs: int | None = None) -> None:
-        """Load the layer's weights. `mixer_inputs` is the width of the mixer's input, by default the hidden size."""
-        config = source.config
-        self.kernels = source.kernels
-        self.epsilon = config.norm_epsilon
-        self.mixer_norm = source.norm("input_layernorm", config.hidden_size)
-        mixer_class = MIXERS[config.mixer_of(source.index)]
-        self.mixer = mixer_class(source, mixer_inputs or config.hidden_size)
-        self.mlp_norm = source.norm(self.mlp_norm_name, config.hidden_size)
-        self.mlp: Mixture | DenseMlp
-        if config.experts and source.index in config.experts.layers:
-            self.mlp = Mixture(source, config.experts)
-        else:
-            self.mlp = DenseMlp(source, "mlp", config.intermediate_size)
-
-    def forward(
-        self, residual: Tensor, update: Tensor, cache: list[Tensor], tables: StepTables, read: ReadRows | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Return the next `residual` and `update`, both [rows, hidden].
-
-        The residual stream is `residual + update`. The addition is left to the next `add_and_norm`, which does it in
-        place. If `read` is given, all other rows are dropped after the mixer has written them to the cache.
-        """
-        hidden = self.kernels.add_and_norm(residual, update, self.mixer_norm, self.epsilon)
-        mixed = self.mixer(hidden, cache, tables)
-        adapted = tables.adapted
-        if read is not None:
-            if not len(read.rows):
-                return residual[:0], update[:0]
-            residual = residual[read.rows]
-            mixed = mixed[read.rows]
-            adapted = read.adapted
-        mixer_update = self.mixer.output(mixed, adapted)
-        return residual, self.feed_forward(residual, mixer_update, adapted)
-
-    def feed_forward(self, residual: Tensor, update: Tensor, adapted: Tensor | None) -> Tensor:
-        """Add the mixer's `update` to `residual` in place, and return the MLP's update."""
-        hidden = self.kernels.add_and_norm(residual, update, self.mlp_norm, self.epsilon)
-        return self.mlp(hidden, adapted)
 
 
 class _DevicePlan(NamedTuple):
@@ -108,13 +54,16 @@ class _DevicePlan(NamedTuple):
     layers: list[int]
     tables: StepTables
     positions: Tensor
+    is_long: Tensor | None  # With LongRoPE, whether each row is part of a long sequence.
 
 
 class Plan(NamedTuple):
     """A step whose index tensors have been uploaded, so that it is ready for `Decoder.run`."""
 
     devices: list[_DevicePlan]
-    read: ReadRows
+    dropping_layer: int | None  # After this layer's mixer, only the rows in `kept` go on.
+    kept: ReadRows
+    final_rows: Tensor | None  # The places of the read rows among those of the last layer. None means all, in order.
 
 
 class Decoder:
@@ -144,12 +93,14 @@ class Decoder:
         self.head_kernels = kernel_sets[-1]
         self.candidate_ids = list(candidate_ids)
         self.num_logits = config.vocab_size
+        self.input_size = config.hidden_size + config.num_layers * config.layer_input_size  # The width of `inputs`.
         kernel_names = ",".join(dict.fromkeys(kernels.name for kernels in kernel_sets))
         dtype_name = str(self.head_kernels.dtype).removeprefix("torch.")
         self.name = f"{kernel_names} {dtype_name}"
 
         weights = self.open_weights(load_config)
         root = _decoder_prefix(weights)
+        self.weights_prefix = root
         self.vocabulary = Vocabulary(
             config, weights, root, kernels=self.kernels, head_kernels=self.head_kernels, candidates=self.candidate_ids
         )
@@ -160,7 +111,7 @@ class Decoder:
         weights.refuse_leftovers(config.hf_config)
         self.layer_kernels = [layer.kernels for layer in self.layers]
 
-        self._ropes = {kernels: Rope(config, kernels.device) for kernels in kernel_sets}
+        self._ropes = {kernels: [Rope(kind, kernels.device) for kind in config.layer_kinds] for kernels in kernel_sets}
         # Stage s runs the layers from stage_bounds[s] up to stage_bounds[s + 1].
         self.stage_bounds = [0, config.num_layers]
         if config.exit_depth:
@@ -188,7 +139,7 @@ class Decoder:
         """Let a family load or skip its extra weights, such as a vision tower. Any left unused cause an error."""
 
     def embed(self, step: Step, token_ids: Tensor) -> Tensor:
-        """Return the embeddings [rows, hidden] of a step's tokens, in fp32."""
+        """Return the embeddings [rows, input_size] of a step's tokens in fp32, followed by any for single layers."""
         return self.vocabulary.embed(token_ids)
 
     def positions(self, step: Step) -> Any:
@@ -211,8 +162,9 @@ class Decoder:
         for kernels, indices in zip(kernel_sets, indices_by_device, strict=True):
             linears = Linears(kernels, load_config.precision)
             for index in indices.tolist():
+                config = self.config.of_layer(index)
                 source = LayerSource(
-                    self.config, kernels, weights, adapter, linears, prefix=f"{root}.layers.{index}", index=index
+                    config, kernels, weights, adapter, linears, prefix=f"{root}.layers.{index}", index=index
                 )
                 layers.append(self.layer_class(source))
         if adapter:
@@ -282,7 +234,7 @@ class Decoder:
         return self.run(self.plan(step), self.inputs(step, cache), cache)
 
     def inputs(self, step: Step, cache: KVCache) -> Tensor:
-        """Return the residual stream [rows, hidden] as it enters the step's stage, in fp32."""
+        """Return the embeddings, or after an early exit the residual stream, in fp32."""
         first_layer = self.stage_bounds[step.stage]
         if first_layer > 0:
             residuals = cache.residuals[first_layer]
@@ -300,22 +252,61 @@ class Decoder:
 
     def plan(self, step: Step) -> Plan:
         """Upload all the index tensors that `run` needs for this step."""
-        positions = self.positions(step)
-        is_adapted = (step.token_ids & marks.ADAPTED) > 0 if self.has_adapter else None
-        stage_layers = range(self.stage_bounds[step.stage], self.stage_bounds[step.stage + 1])
-        device_plans = []
-        for kernels, indices in groupby(stage_layers, lambda index: self.layers[index].kernels):
-            layers = list(indices)
-            tables = StepTables(self.config, kernels, step, layers)
-            tables.adapted = _upload_true_indices(is_adapted, kernels)
-            device_plans.append(_DevicePlan(kernels, layers, tables, kernels.tables.upload(positions)))
+        start, end = self.stage_bounds[step.stage : step.stage + 2]
+        dropping_layer = self._dropping_layer(end)
+        last_for_all_rows = end - 1 if dropping_layer is None else dropping_layer
+        device_plans = self._device_plans(step, range(start, last_for_all_rows + 1))
+        kernels = device_plans[-1].kernels
+        if dropping_layer is not None:
+            self._narrow_last_attention(device_plans[-1], step)
 
-        last = device_plans[-1]
-        self._narrow_last_attention(last, step)
-        read_is_adapted = None if is_adapted is None else is_adapted[step.logit_rows]
-        read_adapted = _upload_true_indices(read_is_adapted, last.kernels)
-        read_rows = last.kernels.tables.upload(step.logit_rows)
-        return Plan(device_plans, ReadRows(read_rows, read_adapted))
+        kept_rows = step.logit_rows
+        final_rows = None
+        if last_for_all_rows < end - 1:
+            kept_rows = np.unique(step.logit_rows)  # Attention needs its rows in order.
+            final_rows = kernels.tables.upload(kept_rows.searchsorted(step.logit_rows))
+            if len(kept_rows):
+                positions = self.positions(step)[kept_rows]
+                later_layers = range(last_for_all_rows + 1, end)
+                device_plans += self._device_plans(only_rows(step, kept_rows), later_layers, positions)
+        kept = ReadRows(kernels.tables.upload(kept_rows), self._adapted_rows(step, kernels, kept_rows))
+        return Plan(device_plans, dropping_layer, kept, kept.rows if dropping_layer is None else final_rows)
+
+    def _device_plans(self, step: Step, layers: range, positions: Any = None) -> list[_DevicePlan]:
+        """Return a plan for each device that holds some of these layers."""
+        if positions is None:
+            positions = self.positions(step)
+        long_rope_after = self.config.long_rope_after
+        device_plans = []
+        for kernels, indices in groupby(layers, lambda index: self.layers[index].kernels):
+            device_layers = list(indices)
+            tables = StepTables(self.config, kernels, step, device_layers)
+            tables.adapted = self._adapted_rows(step, kernels, slice(None))
+            is_long = None
+            if long_rope_after:
+                is_marked = (step.token_ids & marks.LONG) > 0
+                is_long = kernels.tables.upload(is_marked | (step.positions >= long_rope_after), bool)
+            device_plans.append(_DevicePlan(kernels, device_layers, tables, kernels.tables.upload(positions), is_long))
+        return device_plans
+
+    def _adapted_rows(self, step: Step, kernels: PlainKernels, rows: np.ndarray | slice) -> Tensor | None:
+        """Upload the places among `rows` of those that the adapter applies to, or return None if there are none."""
+        if not self.has_adapter:
+            return None
+        adapted = np.flatnonzero(step.token_ids[rows] & marks.ADAPTED)
+        return kernels.tables.upload(adapted) if len(adapted) else None
+
+    def _dropping_layer(self, end: int) -> int | None:
+        """Return the layer after whose mixer the unread rows can be dropped, in a stage that ends at the depth `end`.
+
+        That is the last layer that stores keys and values. Rows cannot be dropped before a depth at which the cache
+        stores every token's residual stream.
+        """
+        layer = end - 1
+        if self.config.shared_kv and not self.kernels.tables.is_fixed:  # A CUDA graph has one number of rows.
+            layer = min(self.config.shared_kv) - 1
+        layer = max(layer, *(depth for depth in (0, *self._kept_depths) if depth <= end))
+        return layer if layer < end and self.layers[layer].can_drop_rows else None
 
     def _narrow_last_attention(self, plan: _DevicePlan, step: Step) -> None:
         """Compute the last layer's attention only for the read rows, on the CPU, if they are under half of all."""
@@ -324,40 +315,38 @@ class Decoder:
             return  # CUDA graphs replay a plan, so its tensors' shapes must not change.
         layer = plan.layers[-1]
         few_are_read = 2 * len(step.logit_rows) < len(step.slots)
-        if few_are_read and self.config.mixer_of(layer) == ATTENTION and self._drops_rows(layer + 1):
+        if few_are_read and self.config.mixer_of(layer) == ATTENTION:
             window = self.config.windows[layer] or NO_WINDOW
-            plan.tables.plans[ATTENTION][layer] = plan_read_rows(kernels, step, window)
+            heads = self.config.of_layer(layer).heads
+            plan.tables.plans[ATTENTION][layer] = plan_read_rows(kernels, step, window, heads)
 
-    def _drops_rows(self, depth: int) -> bool:
-        """Return whether a stage that ends at `depth` can drop the rows that are not read after its last mixer.
-
-        It cannot if the cache stores every token's residual stream at that depth.
-        """
-        return depth not in self._kept_depths and self.layers[depth - 1].can_drop_rows
-
-    def run(self, plan: Plan, residual: Tensor, cache: KVCache) -> Tensor:
-        """Run a planned step, overwriting `residual`, and return the final-normed states of the read rows.
+    def run(self, plan: Plan, inputs: Tensor, cache: KVCache) -> Tensor:
+        """Run a planned step, overwriting `inputs`, and return the final-normed states of the read rows.
 
         This never waits for the device, so a CUDA graph can capture it.
         """
-        last_layer = plan.devices[-1].layers[-1]
-        drops_rows = self._drops_rows(last_layer + 1)
+        residual = inputs[:, : self.config.hidden_size].contiguous()
+        layer_inputs = inputs[:, self.config.hidden_size :]
         update = torch.zeros_like(residual, dtype=self.kernels.dtype)
-        for kernels, layers, tables, positions in plan.devices:
+        for kernels, layers, tables, positions, is_long in plan.devices:
             residual = residual.to(kernels.device, non_blocking=True)
             update = update.to(kernels.device, non_blocking=True)
+            tables.layer_inputs = layer_inputs.to(kernels.device, non_blocking=True)
             # A placement holds the rows' cache slots and their RoPE angles.
-            tables.placements = self._ropes[kernels].placements(tables.slots, positions)
+            tables.placements = [rope.placement(tables.slots, positions, is_long) for rope in self._ropes[kernels]]
             with launching_on(kernels.device):
                 for index in layers:
-                    read = plan.read if drops_rows and index == last_layer else None
-                    residual, update = self.layers[index].forward(residual, update, cache.layers[index], tables, read)
+                    read = plan.kept if index == plan.dropping_layer else None
+                    layer_cache = cache.layers[self.config.shared_kv.get(index, index)]
+                    residual, update = self.layers[index].forward(residual, update, layer_cache, tables, read)
+                    if read is not None and self.config.layer_input_size:
+                        layer_inputs = tables.layer_inputs[read.rows]
                     kept_residuals = cache.residuals.get(index + 1)
                     if kept_residuals is not None:
                         kept_residuals[tables.slots] = residual + update
-        if not drops_rows:
-            residual = residual[plan.read.rows]
-            update = update[plan.read.rows]
+        if plan.final_rows is not None:
+            residual = residual[plan.final_rows]
+            update = update[plan.final_rows]
 
         head_device = self.head_kernels.device
         residual = residual.to(head_device, non_blocking=True)
@@ -395,10 +384,3 @@ def _decoder_prefix(weights: Weights) -> str:
         if f"{root}.embed_tokens.weight" in weights:
             return root
     return "model"
-
-
-def _upload_true_indices(is_wanted: np.ndarray | None, kernels: PlainKernels) -> Tensor | None:
-    """Upload the indices at which the mask is true, or return None if there are none."""
-    if is_wanted is None or not is_wanted.any():
-        return None
-    return kernels.tables.upload(np.flatnonzero(is_wanted))

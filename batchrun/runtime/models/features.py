@@ -23,6 +23,10 @@ def features_of(config: ModelConfig) -> frozenset[Feature]:
         features -= _NOT_WITH_RECURRENT_LAYERS
     if config.mixer_names != {ATTENTION}:  # Pruning scores every layer's keys, so all layers must use attention.
         features -= {Feature.KV_PRUNING}
+    if isinstance(config, DecoderConfig) and config.shared_kv:
+        features -= {Feature.SEVERAL_DEVICES}  # The last layers read an earlier one's cache, so they need its device.
+    if isinstance(config, DecoderConfig) and config.layer_input_size:
+        features -= {Feature.EARLY_EXIT}  # The layers after an exit get the residual stream alone.
     return features
 
 

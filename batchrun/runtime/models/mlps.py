@@ -3,17 +3,19 @@
 Both are called with `hidden` [rows, hidden size], and with `adapted`, the indices of the rows that use a LoRA adapter.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 
 import torch
 from torch import Tensor
 
 from batchrun.runtime.config import ExpertShape
+from batchrun.runtime.kernels.plain import ExpertBiases, Experts
 from batchrun.runtime.kernels.quantised import Quantised, are_alike, joined
-from batchrun.runtime.models.projections import LayerSource
+from batchrun.runtime.models.projections import LayerSource, Project
 
 Matrix = Tensor | Quantised
+Mlp = Project
 
 # The names that different checkpoints give to the block of experts, and to the router inside it.
 _EXPERT_BLOCKS = ("block_sparse_moe", "mlp")
@@ -28,19 +30,25 @@ _STACKED_NAMES = (
 class DenseMlp:
     """A gated MLP: down(activation(gate(x)) * up(x))."""
 
-    def __init__(self, source: LayerSource, block: str, intermediate_size: int) -> None:
+    def __init__(
+        self,
+        source: LayerSource,
+        block: str,
+        intermediate_size: int,
+        *,
+        fused_name: str = "gate_up_proj",
+        down_name: str = "down_proj",
+    ) -> None:
         hidden_size = source.config.hidden_size
         has_bias = source.config.mlp_bias
-        if (
-            source.weights.layout_follows_tensors
-        ):  # The checkpoint's tensors, rather than its config, decide each layer's size.
+        if source.weights.layout_follows_tensors:  # The tensors, and not the config, decide each layer's size.
             intermediate_size = source.weights.outputs_of(f"{source.prefix}.{block}.gate_proj")
-        if source.config.is_fused:
-            sizes = {"gate_up_proj": 2 * intermediate_size}
+        if f"{source.prefix}.{block}.{fused_name}.weight" in source.weights:
+            sizes = {fused_name: 2 * intermediate_size}
         else:
             sizes = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
         self._gate_up = source.projection(block, hidden_size, sizes, has_bias=has_bias, is_gated=True)
-        self._down = source.projection(block, intermediate_size, {"down_proj": hidden_size}, has_bias=has_bias)
+        self._down = source.projection(block, intermediate_size, {down_name: hidden_size}, has_bias=has_bias)
 
     def __call__(self, hidden: Tensor, adapted: Tensor | None) -> Tensor:
         return self._down(self._gate_up(hidden, adapted), adapted)
@@ -56,9 +64,7 @@ class Mixture:
         block, router_name = _find_router(source)
         router = source.tensor(f"{block}.{router_name}.weight", shape.count, hidden_size)
 
-        prepare = source.linears.prepared  # It moves a matrix to the device, and quantises it if required.
-        experts = _expert_matrices(source, f"{source.prefix}.{block}", shape)
-        self._mix = source.kernels.experts((prepare(gate_up), prepare(down)) for gate_up, down in experts)
+        self._mix = mixing(source, expert_matrices(source, f"{source.prefix}.{block}", shape))
 
         self._shared_expert = None
         if shape.shared_size:
@@ -85,6 +91,14 @@ class Mixture:
         return mixed
 
 
+def mixing(
+    source: LayerSource, matrices: Iterable[tuple[Matrix, Matrix]], biases: ExpertBiases | None = None
+) -> Experts:
+    """Return the function that runs a layer's chosen experts, given each one's gate-and-up and down matrices."""
+    prepare = source.linears.prepared  # It moves a matrix to the device, and quantises it if required.
+    return source.kernels.experts(((prepare(gate_up), prepare(down)) for gate_up, down in matrices), biases)
+
+
 def _find_router(source: LayerSource) -> tuple[str, str]:
     """Return the names of the block of experts and of its router, or the usual ones if the router is missing."""
     for block, name in product(_EXPERT_BLOCKS, _ROUTER_NAMES):
@@ -93,7 +107,7 @@ def _find_router(source: LayerSource) -> tuple[str, str]:
     return "mlp", "gate"
 
 
-def _expert_matrices(source: LayerSource, block: str, shape: ExpertShape) -> Iterator[tuple[Matrix, Matrix]]:
+def expert_matrices(source: LayerSource, block: str, shape: ExpertShape) -> Iterator[tuple[Matrix, Matrix]]:
     """Yield each expert's gate-and-up matrix and its down matrix, from any layout that transformers has written."""
     weights = source.weights
     hidden_size = source.config.hidden_size

@@ -1,5 +1,6 @@
 """Builds a layer's linear maps and norms for one device, from the checkpoint and an optional LoRA adapter."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,9 @@ from batchrun.runtime.kernels.plain import Linear, PlainKernels, Weight
 from batchrun.runtime.kernels.quantised import Quantised, are_alike, in_int8, joined
 from batchrun.runtime.models.adapter import Adapter
 from batchrun.runtime.models.weights import Factors, Weights
+
+# (inputs [rows, inputs], the indices of the rows that a LoRA adapter applies to) -> [rows, outputs]
+Project = Callable[[Tensor, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -156,10 +160,11 @@ class LayerSource:
 
         For example, `block` may be "mlp", with sizes for "gate_proj" and "up_proj". See `Linears.of` for `order`.
         """
-        modules = {f"{self.prefix}.{block}.{name}": size for name, size in output_sizes.items()}
+        paths = {f"{block}.{name}" if block else name: size for name, size in output_sizes.items()}
+        modules = {f"{self.prefix}.{path}": size for path, size in paths.items()}
         biases = [self.weights.bias(module, size, has_bias) for module, size in modules.items()]
         matrices = [self.weights.matrix(module, size, input_size) for module, size in modules.items()]
-        lora_pairs = [self._lora_pair(f"{block}.{name}", input_size, size) for name, size in output_sizes.items()]
+        lora_pairs = [self._lora_pair(path, input_size, size) for path, size in paths.items()]
         downs, ups = zip(*lora_pairs, strict=True)
         down = torch.cat(downs, 1)  # [inputs, total rank]
         up = torch.block_diag(*ups)  # [total rank, total outputs]

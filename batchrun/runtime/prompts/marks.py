@@ -11,9 +11,10 @@ ID_BITS = (1 << 31) - 1  # `marked_id & ID_BITS` removes all marks.
 # its index among the tokens that the step sampled.
 DRAWN = 1 << 31
 ADAPTED = 1 << 32  # The token is computed with the adapter.
-# All pictures use the same image token, so bits 33 to 62 say which picture a token belongs to. Bit 63 is the sign.
-_PICTURE_SHIFT = 33
-_NUM_PICTURE_MARKS = (1 << 30) - 1
+LONG = 1 << 33  # The token is part of a sequence that is long enough for LongRoPE's second frequencies.
+# All pictures use the same image token, so bits 34 to 62 say which picture a token belongs to. Bit 63 is the sign.
+_PICTURE_SHIFT = 34
+_NUM_PICTURE_MARKS = (1 << 29) - 1
 
 
 def marked_ids(prompt: Prompt, adapted_from: int | None) -> list[int]:
@@ -26,6 +27,13 @@ def marked_ids(prompt: Prompt, adapted_from: int | None) -> list[int]:
     if adapted_from is not None:
         token_ids[adapted_from:] = [token | ADAPTED for token in token_ids[adapted_from:]]
     return token_ids
+
+
+def marked_if_long(token_ids: list[int], long_rope_after: int) -> list[int]:
+    """Mark all of a sequence's tokens if there are over `long_rope_after`. Their positions reveal any later ones."""
+    if len(token_ids) <= long_rope_after:
+        return token_ids
+    return [token | LONG for token in token_ids]
 
 
 def _picture_mark(serial: int) -> int:

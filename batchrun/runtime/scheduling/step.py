@@ -121,7 +121,7 @@ def bidirectional_step(lengths: np.ndarray) -> Step:
 
 
 def only_rows(step: Step, rows: np.ndarray) -> Step:
-    """Return a step with just the positions and segments that attention needs for `rows`, which must be sorted.
+    """Return a step with just the tables that attention layers need for `rows`, which must be sorted.
 
     No row counts as a segment's own token in the result, so each row is listed as if it belonged to a descendant.
     """
@@ -130,7 +130,12 @@ def only_rows(step: Step, rows: np.ndarray) -> Step:
     bounds = segments[:, [SEGMENT_ROW_START, SEGMENT_ROW_START, SEGMENT_ROW_END]]
     segments[:, : SEGMENT_ROW_END + 1] = rows.searchsorted(bounds)  # Each bound becomes an index into `rows`.
     has_rows = segments[:, SEGMENT_ROW_START] < segments[:, SEGMENT_ROW_END]
-    return Step(positions=step.positions[rows], segments=segments[has_rows])
+    return Step(
+        token_ids=step.token_ids[rows],
+        positions=step.positions[rows],
+        slots=step.slots[rows],
+        segments=segments[has_rows],
+    )
 
 
 def in_waves(spans: np.ndarray) -> list[np.ndarray]:

@@ -17,7 +17,8 @@ from batchrun.core.errors import one_line
 from batchrun.runtime.config import DecoderConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.models.config import layer_config
-from batchrun.runtime.models.decoder import Decoder, Layer
+from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.layers import Layer
 from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.prompts import marks

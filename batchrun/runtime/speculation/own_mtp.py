@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batchrun.runtime.models.decoder import Decoder, Layer
+from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.layers import Layer
 from batchrun.runtime.models.projections import LayerSource, Linears
 from batchrun.runtime.models.weights import Weights
 from batchrun.runtime.scheduling.step import Step

@@ -18,7 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrun.runtime.config import DecoderConfig
-from batchrun.runtime.models.decoder import Decoder, Layer
+from batchrun.runtime.models.decoder import Decoder
+from batchrun.runtime.models.layers import Layer
 from batchrun.runtime.models.mixers import StepTables
 from batchrun.runtime.models.network import KVCache
 from batchrun.runtime.models.rope import Rope
@@ -55,7 +56,7 @@ class ShiftedLayer:
         read_rows = upload(step.logit_rows, device)
         shifted_positions = upload(step.positions, device) - 1
         # A placement holds each row's KV cache slot and its rotary (RoPE) angles.
-        tables.placements = self._rope.placements(tables.slots, shifted_positions)
+        tables.placements = [self._rope.placement(tables.slots, shifted_positions)]
 
         with launching_on(device):
             attended = layer.mixer(inputs.to(self._kernels.dtype), self._cache, tables)[read_rows]

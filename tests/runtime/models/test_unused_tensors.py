@@ -11,7 +11,7 @@ from batchrun.core.errors import Refusal
 from tests.support.engines import Reference, ask, assert_matches_transformers, engine_of
 from tests.support.models import edit_json, save_model
 
-GENERAL = "olmo2"  # A family that runs on the modules of transformers.
+GENERAL = "olmo3"  # A family that runs on the modules of transformers.
 TUNED = "llama"  # A family that runs on batchrun's own network.
 FP8_MAX = 448
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}

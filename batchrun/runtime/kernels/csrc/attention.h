@@ -22,7 +22,7 @@
 
 constexpr int KEY_BLOCK = 64;
 constexpr int BLOCK_VECTORS = KEY_BLOCK / WIDTH;
-constexpr int MAX_HEAD_DIM = 256;
+constexpr int MAX_HEAD_DIM = 512;
 constexpr int MAX_TILE_QUERIES = 384;
 constexpr int TILES_PER_THREAD = 6;  // Aim for this many tiles per thread, so that the threads finish together.
 constexpr float NO_SCORE = -1e30f;   // This stands in for -infinity, which would give NaN when subtracted from itself.
@@ -61,6 +61,8 @@ struct AttentionInputs {
   int64_t num_slots;
   int window;       // A query attends to at most this many of the latest positions, including its own.
   float score_cap;  // The soft cap on attention scores, or 0 for none.
+  // [heads], or null. A sink is one more score in a head's softmax, for a key that has no value.
+  const float* sinks;
 };
 
 // A range of memory that will be needed next. It is prefetched a few cache lines at a time during other work, because
@@ -433,7 +435,12 @@ class Tile {
 
   // Divides a query's running output by its total weight, and writes it to the step's output.
   void finish(int query) {
-    const float normaliser = 1 / sum_of(total[query]);
+    float total_weight = sum_of(total[query]);
+    if (in.sinks) {
+      const int head = kv_head * group + (first_query + query) % group;
+      total_weight += std::exp2(in.sinks[head] * LOG2_E - peak[query]);
+    }
+    const float normaliser = 1 / total_weight;
     T* target = in.output + offset_of(query);
     for (int v = 0; v < vectors; v += PER_WORD<T>) {
       Floats parts[PER_WORD<T>];

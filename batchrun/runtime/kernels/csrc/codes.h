@@ -43,6 +43,21 @@ struct E4M3 {
   }
 };
 
+// Floats of 4 bits: a sign, 2 bits of exponent with a bias of 1, and 1 bit of mantissa.
+struct E2M1 {
+  static constexpr int PER_WORD = 8;
+  static constexpr int BIAS_DIFFERENCE = 127 - 1;
+
+  // This works as E4M3 does. The smallest normal number is 1.
+  static Floats value(Words words, int part) {
+    const Words code_in_top_bits = words << (28 - 4 * part);
+    const Floats normal = (Floats)(((code_in_top_bits & 0x70000000) >> 6) + (BIAS_DIFFERENCE << MANTISSA_BITS));
+    const Floats subnormal = normal * 2.0f - 1.0f;
+    const Floats magnitude = subnormal < normal ? subnormal : normal;
+    return (Floats)((Words)magnitude | (code_in_top_bits & 0x80000000));
+  }
+};
+
 // The prefetch distance of `widen`, in words. It does its own prefetching because with few rows it is most of the work.
 constexpr int CODES_AHEAD = 32 * PANEL;
 

@@ -28,6 +28,8 @@ void multiply_matrix(const T* inputs, const Matrix& matrix, T* output, int rows,
       return multiply_with(Coded<Signed<8>, T>{});
     case FP8:
       return multiply_with(Coded<E4M3, T>{});
+    case FP4:
+      return multiply_with(Coded<E2M1, T>{});
     case DYNAMIC_INT8:
       return multiply_int8(inputs, matrix, output, rows, threads);
   }

@@ -53,10 +53,10 @@
     mix_experts(inputs, matrices, chosen, routing_weights, output, rows, num_chosen, num_experts, threads);            \
   }                                                                                                                    \
   extern "C" void attend_##NAME(const T* queries, const T* keys, const T* values, T* output, const int32_t* positions, \
-                                const Segment* segments, int num_segments, int rows, int heads, int kv_heads,          \
-                                int dim, int64_t num_slots, int window, float score_cap, int threads) {                \
+                                const Segment* segments, const float* sinks, int num_segments, int rows, int heads,    \
+                                int kv_heads, int dim, int64_t num_slots, int window, float score_cap, int threads) {  \
     attend<T>({queries, keys, values, output, positions, segments, num_segments, rows, heads, kv_heads, dim,           \
-               num_slots, window, score_cap},                                                                          \
+               num_slots, window, score_cap, sinks},                                                                   \
               threads);                                                                                                \
   }
 

@@ -25,7 +25,7 @@ constexpr int FEW_TILES = 3;
 constexpr int SMALL_CHUNK_BYTES = 16 << 10;
 
 // How a matrix's weights are stored, as in panels.py. ALIKE means in the same type as the inputs.
-enum Stored { ALIKE, BFLOAT16, INT4, INT8, FP8, DYNAMIC_INT8 };
+enum Stored { ALIKE, BFLOAT16, INT4, INT8, FP8, DYNAMIC_INT8, FP4 };
 
 // A packed matrix, as in panels.py.
 // A gated matrix has `width` rows of gate projection followed by `width` rows of up projection, and its output is
@@ -267,7 +267,7 @@ struct Product {
       if (matrix.bias) sums[v] += load<Floats>(matrix.bias + panel * PANEL + v * WIDTH);
     }
     if (matrix.gate) {
-      UNROLLED(v, PANEL_VECTORS / 2) sums[v] = activated<T>(sums[v], matrix.gate) * sums[v + PANEL_VECTORS / 2];
+      UNROLLED(v, PANEL_VECTORS / 2) sums[v] = gated<T>(sums[v], sums[v + PANEL_VECTORS / 2], matrix.gate);
     }
     if (matrix.ends_with_gelu) {
       UNROLLED(v, PANEL_VECTORS) sums[v] = exact_gelu<T>(sums[v]);

@@ -11,16 +11,31 @@
 constexpr int PARALLEL_ROWS = 16;  // With fewer rows, waking the other threads costs more than it saves.
 
 // The activation of a gated product. The numbers must match those in panels.py.
-enum Gate { UNGATED, SILU, GELU };
+enum Gate { UNGATED, SILU, GELU, CLAMPED };
+
+// The constants of the CLAMPED gate, as in runtime/config.py.
+constexpr float CLAMPED_GATE_LIMIT = 7;
+constexpr float CLAMPED_GATE_SLOPE = 1.702f;
 
 inline Floats silu(Floats x) { return x / one_plus_exp(-x); }
 
-// Returns the SiLU or the GELU of x, with only as much precision as the type T needs. `gate` must not be UNGATED.
+// Returns the SiLU or the GELU of x, with only as much precision as the type T needs. `gate` must be one of those two.
 // GELU's tanh form is x * sigmoid(c * x + 0.044715 * c * x^3), where c is 2 * sqrt(2 / pi).
 // Below, 1.595769122 is c and 0.07135481627 is 0.044715 * c. Both are negated because sigmoid(y) is 1 / (1 + e^-y).
 template <class T>
 inline Floats activated(Floats x, int gate) {
   return x / one_plus_exp<T>(gate == SILU ? -x : x * (x * x * -0.07135481627f - 1.595769122f));
+}
+
+// Returns activation(gates) * ups. The CLAMPED gate limits both, and adds 1 to the ups.
+template <class T>
+inline Floats gated(Floats gates, Floats ups, int gate) {
+  if (gate != CLAMPED) return activated<T>(gates, gate) * ups;
+  const Floats limit = splat(CLAMPED_GATE_LIMIT);
+  gates = gates > limit ? limit : gates;
+  ups = ups > limit ? limit : ups;
+  ups = ups < -limit ? -limit : ups;
+  return gates / one_plus_exp<T>(gates * -CLAMPED_GATE_SLOPE) * (ups + 1.0f);
 }
 
 // Returns x times the normal distribution function of x. The upper tail at |x| is 2 to the power of a polynomial, which
@@ -105,9 +120,9 @@ void gate(const T* gate_up, T* output, int rows, int size, int activation, int t
   for (int64_t row = 0; row < rows; row++) {
     const T* source = gate_up + row * 2 * size;
     for (int i = 0; i < size; i += WIDTH) {
-      const Floats gates = activated<T>(load_some(source + i, size - i), activation);
-      const Floats gated = gates * load_some(source + size + i, size - i);
-      store_some(output + row * size + i, gated, size - i);
+      const Floats gates = load_some(source + i, size - i);
+      const Floats ups = load_some(source + size + i, size - i);
+      store_some(output + row * size + i, gated<T>(gates, ups, activation), size - i);
     }
   }
 }

@@ -33,7 +33,7 @@ SUPPORTED: SupportedValues = {
 }
 # "dynamic" counts as unscaled, because it scales only past max_position_embeddings, which no request may exceed.
 _UNSCALED_ROPE = ("default", "dynamic")
-_SCALED_ROPE = ("linear", "llama3", "yarn", "longrope")
+_SCALED_ROPE = ("linear", "llama3", "yarn", "longrope", "proportional")
 
 FAMILIES: dict[str, type["Family"]] = {}  # The keys are config.json's model_type.
 
@@ -64,7 +64,11 @@ class Family(Decoder):
     @classmethod
     def describe(cls, hf_config: Any) -> DecoderConfig:
         """Convert a transformers config, or raise ValueError if the decoder cannot run the model correctly."""
-        config = hf_config.get_text_config()
+        return cls.describe_text(hf_config, hf_config.get_text_config())
+
+    @classmethod
+    def describe_text(cls, hf_config: Any, config: Any) -> DecoderConfig:
+        """Do what `describe` does, with the sizes that `config` gives for the text model's layers."""
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         if head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
             raise ValueError("head_dim must be even, and num_attention_heads a multiple of num_key_value_heads")
@@ -151,6 +155,8 @@ def rope_of(config: Any, head_dim: int, *, may_be_partial: bool, layer_type: str
     rope_type = parameters.get("rope_type", "default")
     max_length = config.max_position_embeddings
     rotary_dim = int(head_dim * (parameters.get("partial_rotary_factor") or 1))
+    if rope_type == "proportional":  # It spans the whole head, with frequencies of zero for the pairs that stay.
+        rotary_dim = head_dim
     is_valid_part = may_be_partial and rotary_dim % 2 == 0 and 0 < rotary_dim < head_dim
     if rotary_dim != head_dim and not is_valid_part:
         raise ValueError("this partial_rotary_factor is not supported")
@@ -180,6 +186,6 @@ def rope_of(config: Any, head_dim: int, *, may_be_partial: bool, layer_type: str
 def longrope_length(config: Any) -> int:
     """Return the length past which LongRoPE switches to other frequencies.
 
-    batchrun uses it as the maximum length. Beyond it, a prefix's cached keys would depend on how much text follows.
+    It is the maximum length, unless the model's family sets `long_rope_after`.
     """
     return config.rope_parameters.get("original_max_position_embeddings") or config.original_max_position_embeddings

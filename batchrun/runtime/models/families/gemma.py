@@ -3,37 +3,22 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from batchrun.runtime.config import DecoderConfig, Nonlinearities
-from batchrun.runtime.models.decoder import Layer
 from batchrun.runtime.models.families.family import Family, rope_of, with_any_value_of
-from batchrun.runtime.models.projections import LayerSource
+from batchrun.runtime.models.layers import PostNormLayer
 from batchrun.runtime.models.weights import Weights
 
 _VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.")
 
 
-class _GemmaLayer(Layer):
-    """A layer that normalises the outputs of attention (the "mixer") and the MLP before adding them to the residual."""
-
-    mlp_norm_name = "pre_feedforward_layernorm"
-
-    def __init__(self, source: LayerSource) -> None:
-        super().__init__(source)
-        self._norm_after_mixer = source.norm("post_attention_layernorm", source.config.hidden_size)
-        self._norm_after_mlp = source.norm("post_feedforward_layernorm", source.config.hidden_size)
-
-    def feed_forward(self, residual: Tensor, update: Tensor, adapted: Tensor | None) -> Tensor:
-        mixer_update = self._normed(update, self._norm_after_mixer)
-        mlp_update = super().feed_forward(residual, mixer_update, adapted)
-        return self._normed(mlp_update, self._norm_after_mlp)
-
-    def _normed(self, update: Tensor, weight: Tensor) -> Tensor:
-        # The kernels offer only a fused add-and-norm, so add to a residual of zeros.
-        zeros = torch.zeros_like(update, dtype=torch.float32)
-        return self.kernels.add_and_norm(zeros, update, weight, self.epsilon)
+def soft_capped(logits: Tensor, config: DecoderConfig) -> Tensor:
+    """Return cap * tanh(logits / cap), if the model has a cap."""
+    cap = config.hf_config.get_text_config().final_logit_softcapping
+    if not cap:
+        return logits
+    return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
 
 
 class Gemma2(Family):
@@ -41,7 +26,7 @@ class Gemma2(Family):
 
     model_types: ClassVar[tuple[str, ...]] = ("gemma2",)
     foreign_options = ("mlp_bias",)
-    layer_class = _GemmaLayer
+    layer_class = PostNormLayer
     # Gemma names its activation in hidden_activation, so hidden_act does not matter.
     supported = with_any_value_of("hidden_act", "attn_logit_softcapping", "final_logit_softcapping")
     supported |= {"hidden_activation": ("gelu_pytorch_tanh",)}
@@ -60,11 +45,7 @@ class Gemma2(Family):
         )
 
     def adjusted(self, logits: Tensor) -> Tensor:
-        cap = self.config.hf_config.get_text_config().final_logit_softcapping
-        if not cap:
-            return logits
-        # The soft cap is cap * tanh(logits / cap).
-        return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
+        return soft_capped(logits, self.config)
 
 
 class Gemma3(Gemma2):
@@ -82,9 +63,8 @@ class Gemma3(Gemma2):
         if rope.amplitude != config.rope_amplitude:
             raise ValueError("its two kinds of layer scale RoPE's amplitude differently")
         sliding_layers = frozenset(layer for layer, window in config.windows.items() if window)
-        return replace(
-            config, head_norms=True, second_rope_frequencies=rope.frequencies, second_rope_layers=sliding_layers
-        )
+        changes = {"rope_frequencies": rope.frequencies}
+        return replace(config, head_norms=True, second_layers=sliding_layers, second_changes=changes)
 
     def load_rest(self, weights: Weights, pictures: object) -> None:
         for prefix in _VISION_PREFIXES:

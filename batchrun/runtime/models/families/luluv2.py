@@ -16,8 +16,8 @@ from batchrun.checkpoints.outline import second_passes
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.models.decoder import Layer, ReadRows
 from batchrun.runtime.models.families.family import Family
+from batchrun.runtime.models.layers import Layer, ReadRows
 from batchrun.runtime.models.mixers import StepTables
 from batchrun.runtime.models.single_file.lulu import SECOND_PASS_PREFIXES, base_tensors
 from batchrun.runtime.models.weights import PRECISIONS, Refuse, Weights, in_files, in_memory, load_pickled

@@ -15,4 +15,17 @@ class Phi3(Family):
 
     @classmethod
     def describe(cls, hf_config: Any) -> DecoderConfig:
-        return replace(super().describe(hf_config), is_fused=True)
+        config = replace(super().describe(hf_config), is_fused=True)
+        uses_longrope = hf_config.rope_parameters.get("rope_type") == "longrope"
+        if not uses_longrope or hf_config.max_position_embeddings <= config.max_length:
+            return config
+
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        long_frequencies, _ = ROPE_INIT_FUNCTIONS["longrope"](hf_config, seq_len=config.max_length + 1)
+        return replace(
+            config,
+            max_length=hf_config.max_position_embeddings,
+            long_rope_after=config.max_length,
+            long_rope_frequencies=tuple(long_frequencies.tolist()),
+        )

@@ -16,6 +16,5 @@ class SmolLm3(Family):
         # Despite its name, no_rope_layers has a 1 for each layer that does use RoPE.
         has_rope = hf_config.no_rope_layers
         layers_without_rope = frozenset(layer for layer in range(config.num_layers) if not has_rope[layer])
-        # The decoder lets some layers use a second set of RoPE frequencies. All-zero frequencies rotate nothing.
-        zero_frequencies = (0.0,) * len(config.rope_frequencies)
-        return replace(config, second_rope_frequencies=zero_frequencies, second_rope_layers=layers_without_rope)
+        changes = {"rope_frequencies": (0.0,) * len(config.rope_frequencies)}  # These rotate nothing.
+        return replace(config, second_layers=layers_without_rope, second_changes=changes)

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchrun.runtime.config import ATTENTION, DecoderConfig
+from batchrun.runtime.config import ATTENTION, DecoderConfig, Heads
 from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, HeadNorms, Placement, PlainKernels
 from batchrun.runtime.models.mixers.mixer import Mixer, State, StepTables
-from batchrun.runtime.models.projections import LayerSource
+from batchrun.runtime.models.projections import LayerSource, Project
 from batchrun.runtime.scheduling.step import Step, only_rows
 
 
@@ -24,79 +24,94 @@ class SelfAttention(Mixer):
         self._config = config
         self._kernels = source.kernels
         self._index = source.index
-        self._query_size = config.num_heads * config.head_dim
+        self.query_size = config.num_heads * config.head_dim
         # A hook that receives the queries after RoPE. KV pruning uses it to collect statistics.
         self.observer: Callable[[Tensor, Placement], None] | None = None
 
-        kv_size = config.num_kv_heads * config.head_dim
-        self.slot_bytes = 2 * kv_size * self._kernels.dtype.itemsize
-
-        # With an output gate, the checkpoint's query projection also computes one gate for each query value.
-        stored_query_size = 2 * self._query_size if config.output_gate else self._query_size
-        order = _output_order(config, stored_query_size, kv_size)
-        if config.is_fused:
-            sizes = {"qkv_proj": len(order)}
-        else:
-            sizes = {"q_proj": stored_query_size, "k_proj": kv_size, "v_proj": kv_size}
-        self._qkv = source.projection("self_attn", input_size, sizes, has_bias=config.qkv_bias, order=order)
+        self.has_own_cache = source.index not in config.shared_kv
+        self.kv_size = config.num_kv_heads * config.head_dim if self.has_own_cache else 0
+        self.slot_bytes = 2 * self.kv_size * self._kernels.dtype.itemsize
+        self.project = self.load_projection(source, input_size)
         self.output = source.projection(
-            "self_attn", self._query_size, {"o_proj": config.hidden_size}, has_bias=config.output_bias
+            "self_attn", self.query_size, {"o_proj": config.hidden_size}, has_bias=config.output_bias
         )
+        self._sinks = source.tensor("self_attn.sinks", config.num_heads) if config.has_sinks else None
 
         self._norms = None
         if config.head_norms:
             within_head = _order_within_head(config)
             query_norm = source.norm("self_attn.q_norm", config.head_dim)[within_head]
-            key_norm = source.norm("self_attn.k_norm", config.head_dim)[within_head]
+            key_norm = query_norm  # A layer without keys never uses it.
+            if self.has_own_cache:
+                key_norm = source.norm("self_attn.k_norm", config.head_dim)[within_head]
             self._norms = HeadNorms(query_norm, key_norm, config.norm_epsilon)
+
+    def load_projection(self, source: LayerSource, input_size: int) -> Project:
+        """Return the map from the layer's input to its queries, keys, values and gates, side by side."""
+        config = source.config
+        # With an output gate, the checkpoint's query projection also computes one gate for each query value.
+        stored_query_size = 2 * self.query_size if config.output_gate else self.query_size
+        order = _output_order(config, stored_query_size, self.kv_size)
+        if not self.has_own_cache:
+            sizes = {"q_proj": stored_query_size}
+        elif config.is_fused:
+            sizes = {"qkv_proj": len(order)}
+        else:
+            sizes = {"q_proj": stored_query_size, "k_proj": self.kv_size, "v_proj": self.kv_size}
+        return source.projection("self_attn", input_size, sizes, has_bias=config.qkv_bias, order=order)
 
     @staticmethod
     def plan(config: DecoderConfig, kernels: PlainKernels, step: Step, layers: list[int]) -> dict[int, Attention]:
-        """Return each layer's planned attention. Layers with the same window share one plan."""
-        windows = {layer: config.windows[layer] or NO_WINDOW for layer in layers}
-        distinct_windows = sorted(set(windows.values()))
-        by_window = {window: kernels.plan_attention(step, window) for window in distinct_windows}
+        """Return each layer's planned attention. Layers with the same window and heads share one plan."""
+        forms = {layer: (config.windows[layer] or NO_WINDOW, config.of_layer(layer).heads) for layer in layers}
+        by_form = {form: kernels.plan_attention(step, *form) for form in sorted(set(forms.values()))}
         # `layers` counts through all passes of a model that runs its layers twice, but both passes use the same mixers.
         layers_per_pass = config.num_layers // config.passes
-        return {layer % layers_per_pass: by_window[window] for layer, window in windows.items()}
+        return {layer % layers_per_pass: by_form[form] for layer, form in forms.items()}
 
     def new_cache(self, num_slots: int, num_states: int) -> list[Tensor]:
+        if not self.has_own_cache:
+            return []
         shape = (2, self._config.num_kv_heads, num_slots, self._config.head_dim)
         return [torch.empty(shape, dtype=self._kernels.dtype, device=self._kernels.device)]
 
     def __call__(self, hidden: Tensor, cache: list[Tensor], tables: StepTables) -> Tensor:
-        qkv = self._qkv(hidden, tables.adapted)
+        qkv = self.project(hidden, tables.adapted)
         gates = None
         if self._config.output_gate:
-            gates = qkv[:, -self._query_size :]
-            qkv = qkv[:, : -self._query_size].contiguous()
+            gates = qkv[:, -self.query_size :]
+            qkv = qkv[:, : -self.query_size].contiguous()
 
-        uses_second_rope = self._index in self._config.second_rope_layers
-        placement = tables.placements[1 if uses_second_rope else 0]
-        queries = self._kernels.rotate_and_store(qkv, cache[0], placement, self._norms)
+        placement = tables.placements[self._config.kind_of(self._index)]
+        if self.has_own_cache:
+            queries = self._kernels.rotate_and_store(qkv, cache[0], placement, self._norms)
+        else:
+            queries = self._kernels.rotate_queries(
+                qkv.unflatten(1, (-1, self._config.head_dim)), placement, self._norms
+            )
         if self.observer:
             self.observer(queries, placement)
 
         attend = tables.plans[ATTENTION][self._index]
-        attended = attend(queries, cache[0]).flatten(1)
+        attended = attend(queries, cache[0], self._sinks).flatten(1)
         if gates is None:
             return attended
         return attended * self._kernels.sigmoid(gates)
 
 
-def plan_read_rows(kernels: PlainKernels, step: Step, window: int) -> Attention:
+def plan_read_rows(kernels: PlainKernels, step: Step, window: int, heads: Heads) -> Attention:
     """Plan attention only for the rows whose logits are read. The output of the other rows is meaningless.
 
     That is enough for the last layer, where the other rows only have to store their keys and values.
     """
     rows = np.unique(step.logit_rows)
-    attend = kernels.plan_attention(only_rows(step, rows), window) if len(rows) else None
+    attend = kernels.plan_attention(only_rows(step, rows), window, heads) if len(rows) else None
 
-    def attend_from_read_rows(queries: Tensor, cache: Tensor) -> Tensor:
+    def attend_from_read_rows(queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
         if attend is None:
             return queries
         indices = torch.from_numpy(rows)
-        return queries.index_put((indices,), attend(queries[indices], cache))
+        return queries.index_put((indices,), attend(queries[indices], cache, sinks))
 
     return attend_from_read_rows
 

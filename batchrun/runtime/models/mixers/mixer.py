@@ -30,7 +30,9 @@ class State(Enum):
 class StepTables:
     """The inputs that all layers on one device share in a step. The constructor uploads their index tensors."""
 
-    placements: list[Placement]  # Slots, cosines and sines for each set of RoPE frequencies. Set when the step runs.
+    # These two are set when the step runs.
+    placements: list[Placement]  # Slots, cosines and sines for each of `config.layer_kinds`.
+    layer_inputs: Tensor  # [rows, layers * layer_input_size]
 
     def __init__(self, config: DecoderConfig, kernels: PlainKernels, step: Step, layers: list[int]) -> None:
         self.slots = kernels.tables.upload(step.slots)
@@ -43,7 +45,7 @@ class StepTables:
 
 
 class Mixer(ABC):
-    """One layer's mixer. Defining a subclass registers it in MIXERS."""
+    """One layer's mixer. Defining a subclass with a name registers it in MIXERS."""
 
     name: ClassVar[str]
     state: ClassVar[State]
@@ -53,7 +55,8 @@ class Mixer(ABC):
     state_bytes = 0  # The bytes of recurrent state that it keeps for each sequence.
 
     def __init_subclass__(cls) -> None:
-        MIXERS[vars(cls)["name"]] = cls  # `vars` ignores an inherited name, which would replace the parent's entry.
+        if "name" in vars(cls):  # A family's variant of a mixer inherits its name, and must not replace it.
+            MIXERS[cls.name] = cls
 
     @abstractmethod
     def __init__(self, source: LayerSource, input_size: int) -> None:

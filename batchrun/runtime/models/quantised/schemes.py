@@ -1,4 +1,4 @@
-"""Reads safetensors that have a `quantization_config`: FP8, compressed-tensors, GPTQ and AWQ.
+"""Reads safetensors that have a `quantization_config`: FP8, compressed-tensors, GPTQ, AWQ and MXFP4.
 
 Each scheme stores a linear module as several tensors, called its "parts" here. They are combined into one
 `Quantised`, in which a weight is a low-precision "code" times a scale, plus an offset. A "group" of inputs shares one
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batchrun.runtime.kernels.quantised import FP8, INT8, Quantised
+from batchrun.runtime.kernels.quantised import FP4, FP8, INT8, Quantised
 from batchrun.runtime.models.weights import Sources
 
 Options = dict[str, Any]  # A quantization_config, or a section of it.
@@ -37,6 +37,8 @@ _QUANTISED_ONLY_PARTS = {"qweight", "weight_scale", "weight_scale_inv"}  # Any o
 _IGNORED = {"input_scale", "input_scale_ub", "input_zero_point", "activation_scale", "k_scale", "v_scale", "kv_scale"}
 # The supported values of `format` in compressed-tensors.
 _FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+MX_GROUP = 32  # The number of inputs that share a scale in MXFP4.
+_MX_EXPONENT_BIAS = 127
 _WORD_BITS = 32  # Codes are packed into int32 words.
 
 
@@ -66,9 +68,13 @@ def scheme_of(options: Options) -> Scheme:
         version = str(options.get("version") or options.get("format") or "gemm").lower()
         require({"version": version}, "version", ["gemm"])
         return Scheme(_read_awq)
+    if method == "mxfp4":
+        return Scheme(_read_no_module)
     if method == "compressed-tensors":
         return _compressed_tensors_scheme(options)
-    raise ValueError(f"quantization_config: {method} is not supported, only fp8, compressed-tensors, gptq or awq")
+    raise ValueError(
+        f"quantization_config: {method} is not supported, only fp8, compressed-tensors, gptq, awq or mxfp4"
+    )
 
 
 def _compressed_tensors_scheme(options: Options) -> Scheme:
@@ -208,6 +214,16 @@ def _read_awq(parts: Parts) -> Quantised:
     group_size = _group_size(codes.shape[1], scales.shape[1])
     offsets = -zeros.float() * scales
     return Quantised.of(codes, bits, scales, offsets, group_size)
+
+
+def _read_no_module(parts: Parts) -> Quantised:
+    raise ValueError("mxfp4 is supported only for the experts of gpt-oss")
+
+
+def mxfp4_matrix(blocks: Tensor, exponents: Tensor) -> Quantised:
+    """Return a matrix in MXFP4, given its codes as bytes [outputs, groups, 16] and its scales' biased exponents."""
+    scales = torch.exp2(exponents.float() - _MX_EXPONENT_BIAS)
+    return Quantised(blocks.flatten(1).view(FP4), scales, offsets=None, group=MX_GROUP)
 
 
 def _group_size(inputs: int, num_groups: int) -> int:

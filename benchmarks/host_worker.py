@@ -30,7 +30,8 @@ from batchrun.jobs.workers.batching import WorkQueue
 from batchrun.jobs.workers.protocol import Report, WorkBatch
 from batchrun.runtime import loading
 from batchrun.runtime.device.memory import collect_garbage_rarely, keep_freed_memory
-from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
+from batchrun.runtime.kernels.triton.card import Card
+from batchrun.runtime.kernels.triton.launches import TritonKernels
 from batchrun.runtime.load_config import LoadConfig
 from batchrun.runtime.models.decoder import Decoder
 from benchmarks.measure import read_jsonl
@@ -40,7 +41,7 @@ _STEP_TOKENS = 8192
 _CACHE_BYTES = 2 << 30
 _NUM_LOGITS = 256  # The size of the stub's vocabulary.
 _NUM_SPECIAL_TOKENS = 3  # The special tokens have the lowest ids. They must never be sampled, because one is EOS.
-_H100 = Card(9, 132)  # An H100 has compute capability 9 and 132 streaming multiprocessors.
+_H100 = Card(90, 132)  # An H100 has compute capability 9.0 and 132 streaming multiprocessors.
 _ATTENTION_SHAPE = (16, 8, 128)  # Qwen3-0.6B's query heads, KV heads and head size.
 _NEARLY_FULL = 0.95  # A step is nearly full if it computes logits for more than this fraction of BATCH_SIZE.
 

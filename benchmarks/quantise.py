@@ -23,7 +23,7 @@ _GGUF_ARCHITECTURES = {
 }
 
 
-def to_compressed_tensors(source: Path, target: Path, preset: str, **changes: Any) -> Path:
+def to_compressed_tensors(source: Path, target: Path, preset: str, device: str = "cpu", **changes: Any) -> Path:
     """Write the model to the folder `target` in a compressed-tensors preset, and return that folder.
 
     `preset` is a name such as "W4A16". `changes` override its weight quantisation arguments, such as `group_size`.
@@ -32,7 +32,7 @@ def to_compressed_tensors(source: Path, target: Path, preset: str, **changes: An
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(source)
+    model = AutoModelForCausalLM.from_pretrained(source).to(device)
     scheme = preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = scheme.weights.model_copy(update=changes)
     apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))

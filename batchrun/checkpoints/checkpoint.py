@@ -65,6 +65,16 @@ class Checkpoint:
         """The precision that suits the model on any device, or None to take the device's fastest."""
         return None
 
+    @property
+    def architecture(self) -> str:
+        return str(self.read_json("config.json").get("model_type"))
+
+    def precision_on(self, native_precision: str) -> str:
+        """Return the precision to take by default, given the devices' fastest."""
+        if native_precision == "fp16" and "gemma" in self.architecture:
+            return "fp32"  # Gemma's activations overflow in fp16.
+        return self.default_precision or native_precision
+
     def refusal(self, problem: str) -> Refusal:
         """Return an error that names this model."""
         return Refusal(f"model {self.name}: {problem}")

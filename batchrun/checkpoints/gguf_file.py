@@ -9,7 +9,7 @@ from batchrun.core.errors import Refusal, one_line
 from batchrun.core.stamps import Stamp, stamp_of
 
 SUFFIX = ".gguf"
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma2", "gemma3", "gemma4", "phi3")
 
 # The metadata keys for the end-of-sequence, end-of-turn and end-of-message tokens.
 _EOS_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
@@ -36,6 +36,10 @@ class GgufCheckpoint(Checkpoint):
     has_other_tokenizer: bool = False
     metadata: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     entries: dict[str, Entry] = field(default_factory=dict, compare=False, repr=False)  # By the tensor's name.
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
 
     def path_of(self, file_name: str) -> Path | None:
         """Return the path of a file of the replacement tokenizer, or None. Other files in the folder are ignored."""
@@ -69,7 +73,7 @@ def find_gguf(name: str, revision: str | None, tokenizer: str | None) -> GgufChe
     file, commit = _locate_file(name, revision)
     checkpoint = _with_header(GgufCheckpoint(name, file.parent, commit, file=file))
 
-    architecture = checkpoint.metadata.get("general.architecture")
+    architecture = checkpoint.architecture
     if architecture not in ARCHITECTURES:
         supported = ", ".join(ARCHITECTURES)
         raise checkpoint.refusal(f"GGUF's architecture {architecture} is not supported, only {supported}")

@@ -65,7 +65,7 @@ class ModelWorkers:
         self.pool = WorkerPool(assignments, self._job.stall_timeout)
         try:
             native_precision = self.pool.start(meanwhile=PartWriter.warm_up)
-            model_identity.facts["precision"] = model_identity.facts["precision"] or native_precision
+            model_identity.settle_precision(native_precision)
             self.identity = self.pool.load(load_for, identify)[0]
         finally:
             self._summary.load_s += time.monotonic() - started

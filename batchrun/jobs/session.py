@@ -50,7 +50,7 @@ class Session:
         devices = devices_of_first_worker(job)
         load_config = load_config or load_config_for(job, folder=None)
         facts = initial_model_identity(load_config, job.fixed_precision)
-        precision = facts["precision"] or native_precision(devices)
+        precision = facts["precision"] or load_config.checkpoint.precision_on(native_precision(devices))
         facts["precision"] = precision
         load_config = replace(load_config, precision=precision, date=facts.get("date"), keeps_documents=keeps_documents)
         self.engine = load_named_engine(load_config, devices, notify)

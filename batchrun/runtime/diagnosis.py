@@ -16,7 +16,7 @@ from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.selection import select_kernels
 from batchrun.runtime.kernels.self_check import OPERATIONS, TYPICAL
 from batchrun.runtime.load_config import LoadConfig
-from batchrun.runtime.models.weights import QUANTISED
+from batchrun.runtime.models.weights import PRECISIONS, QUANTISED
 
 _WEIGHTS_MEMORY_FRACTION = 0.8  # Weights may take this fraction of free memory, leaving the rest for the KV cache.
 
@@ -41,9 +41,9 @@ def diagnose(load_config: LoadConfig | None, precision: str | None, memory_share
         findings["devices"] = [
             {"name": device_name(device), "free_bytes": size} for device, size in zip(devices, free_sizes, strict=True)
         ]
-        precision = precision or native
+        precision = precision or (load_config.checkpoint.precision_on(native) if load_config else native)
         findings["precision"] = precision
-        dtype = torch.bfloat16 if native == "bf16" and precision != "fp32" else torch.float32
+        dtype = torch.float32 if precision == "fp32" else PRECISIONS[native]
         bytes_per_weight = 1 if precision in QUANTISED else dtype.itemsize
         # This is the number of parameters of the largest model that would fit.
         findings["largest_model"] = int(_WEIGHTS_MEMORY_FRACTION * sum(free_sizes) / bytes_per_weight)

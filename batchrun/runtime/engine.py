@@ -15,7 +15,7 @@ import torch
 from batchrun.core.errors import JobError, one_line
 from batchrun.core.requests import Outcome, Query
 from batchrun.runtime.answers.branches import Branches, Key
-from batchrun.runtime.answers.intake import Intake
+from batchrun.runtime.answers.intake import Intake, Waiting
 from batchrun.runtime.answers.probes import LinearProbes
 from batchrun.runtime.answers.reader import Reader
 from batchrun.runtime.answers.speculation import Speculation
@@ -89,7 +89,7 @@ class Engine:
         )
         self.branches = Branches(load_config, renderer, network, self.cache, pruner)
         self.branches.start(scheduler)
-        self._intake = Intake(self.branches)
+        self._intake = Intake(self.branches, renderer)
         probes = LinearProbes(load_config.heads, network, self.cache)
         self._reader = Reader(
             config, network, self.branches, probes=probes, speculation=speculator, check_health=self.check_health
@@ -143,7 +143,7 @@ class Engine:
 
     def submit(self, request_id: int, key: Key, query: Query) -> None:
         """Queue a query. A later `step` returns its outcome under `request_id`. `key` seeds its random stream."""
-        self._intake.backlog.append((request_id, key, query))
+        self._intake.add(request_id, key, query, reads_ahead=self.runs_ahead)
         # Without running ahead, tokenising cannot overlap with device work. Doing it now keeps the steps deterministic.
         if not self.runs_ahead:
             self._intake.submit_for(math.inf)
@@ -261,6 +261,6 @@ class Engine:
         """
         tasks = self.branches.unfinished.values()
         for task in reversed(tasks):
-            self._intake.backlog.appendleft((task.request_id, task.key, task.query))
+            self._intake.backlog.appendleft(Waiting(task.request_id, task.key, task.query))
         self.branches.start(scheduler)
         self._reader.forget()

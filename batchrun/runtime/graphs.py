@@ -6,6 +6,7 @@ own. An "eager" step is one that runs without a graph.
 """
 
 import contextlib
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,9 +17,11 @@ import torch
 from torch import Tensor
 
 from batchrun.runtime.config import Feature
+from batchrun.runtime.kernels.merge import max_partials_in_graph
 from batchrun.runtime.kernels.self_check import is_within_rounding
 from batchrun.runtime.models.decoder import Decoder, decoder_supporting
 from batchrun.runtime.models.network import KVCache, Network
+from batchrun.runtime.models.workspace import row_bytes
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.scheduling.layout import lay_out
 from batchrun.runtime.scheduling.scheduler import Scheduler
@@ -29,6 +32,7 @@ from batchrun.runtime.transfers import DoesNotFit, launching_on
 _MIN_SIZE_GAP = 8  # The smallest graph size, and the smallest difference between two sizes.
 _SIZES_PER_DOUBLING = 8
 _MAX_ROWS = 2048
+_DRIVER_BYTES_PER_GRAPH = 4 << 20  # An allowance for its recorded launches and its index tensors.
 _CHECK_PREFIX_LENGTH = 3  # The number of tokens in the prefix that the start-up check's sequences share.
 _CHECK_TOKEN_STRIDE = 7  # Spreads the start-up check's tokens over the vocabulary.
 # Columns of `Step.spans`.
@@ -52,6 +56,27 @@ def graph_sizes(max_rows: int) -> list[int]:
         gap = max(power_of_two // _SIZES_PER_DOUBLING, _MIN_SIZE_GAP)
         sizes.append(sizes[-1] + gap)
     return sizes
+
+
+def _max_rows(decoder: Decoder, step_tokens: int, max_batch: int) -> int:
+    # With a full batch, most steps also hold new prompts that replace finished generations, so allow twice as many
+    # rows. Graphs cannot run prompts through recurrent layers, so such a model needs no extra rows.
+    return min(max_batch if decoder.state_bytes else 2 * max_batch, step_tokens)
+
+
+def graph_bytes(network: Network, step_tokens: int, max_batch: int) -> int:
+    """Estimate the memory that the graphs hold for good. They share their workspace, but each has its own output."""
+    decoder = decoder_supporting(network, Feature.CUDA_GRAPHS)
+    if decoder is None or not may_use_graphs(network):
+        return 0
+    config = decoder.config
+    dtype = decoder.kernels.dtype
+    sizes = graph_sizes(_max_rows(decoder, step_tokens, max_batch))
+    partials_per_row = math.ceil(max_partials_in_graph(sizes[-1]) / sizes[-1])
+    workspace_bytes = sizes[-1] * row_bytes(config, dtype, partials_per_row)
+    output_bytes = sum(sizes) * config.hidden_size * dtype.itemsize
+    num_stages = len(decoder.stage_bounds) - 1
+    return workspace_bytes + num_stages * (output_bytes + len(sizes) * _DRIVER_BYTES_PER_GRAPH)
 
 
 def may_use_graphs(network: Network) -> bool:
@@ -116,10 +141,7 @@ class Graphs:
         if num_slots <= _CHECK_PREFIX_LENGTH:
             raise ValueError("the cache is too small to check the graphs")
 
-        # With a full batch, most steps also hold new prompts that replace finished generations, so allow twice as many
-        # rows. Graphs cannot run prompts through recurrent layers, so such a model needs no extra rows.
-        max_rows = scheduler.max_batch if self._is_recurrent else 2 * scheduler.max_batch
-        self.sizes = graph_sizes(min(max_rows, scheduler.step_tokens, num_slots))
+        self.sizes = graph_sizes(min(_max_rows(decoder, scheduler.step_tokens, scheduler.max_batch), num_slots))
         # All graphs read their inputs from one buffer, since only one runs at a time.
         self._inputs = torch.zeros((self.sizes[-1], decoder.input_size), device=decoder.kernels.device)
         self._graphs: dict[tuple[int, int], _Graph] = {}

@@ -3,8 +3,7 @@
 A "tuned family" is an architecture that batchrun implements itself, in `models/families`. Any other model takes the
 "general path", on which transformers runs it, and which has fewer features.
 
-The cache has one "slot" per token, for its keys and values. A model with recurrent layers also needs one "state" per
-sequence. A "step" is one forward pass over a batch of tokens. A "Refusal" is an error that is shown to the user.
+sizing.py decides the sizes of the cache and of a step. A "Refusal" is an error that is shown to the user.
 """
 
 from collections.abc import Callable
@@ -19,7 +18,8 @@ from batchrun.core.errors import Refusal
 from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.config import DecoderConfig, Feature, ModelConfig
-from batchrun.runtime.device.hardware import free_bytes, has_native_bf16, native_precision, why_int8_is_slow
+from batchrun.runtime.device.hardware import has_native_bf16, native_precision, why_int8_is_slow
+from batchrun.runtime.dummy_steps import check_whole_pass
 from batchrun.runtime.engine import Engine
 from batchrun.runtime.graphs import cuda_capture, may_use_graphs
 from batchrun.runtime.kernels.plain import PlainKernels
@@ -36,17 +36,9 @@ from batchrun.runtime.models.weights import PRECISIONS, QUANTISED
 from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.pruning import Pruner, prunable
 from batchrun.runtime.scheduling.scheduler import Scheduler
+from batchrun.runtime.sizing import choose_sizes
 from batchrun.runtime.speculation.loading import load_speculator, tapped_depths
 
-# Defaults, by the type of device.
-_STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
-_MAX_BATCH = {"cpu": 256, "cuda": 1024}
-_MEMORY_FRACTION = {"cpu": 0.5, "cuda": 0.9}
-
-# The cache gets at least this fraction of the allowed memory, however large the estimate of a step's temporary memory.
-_MIN_CACHE_FRACTION = 0.25
-_MAX_STATE_FRACTION = 0.5  # Recurrent states may take at most this fraction of the cache.
-_SPARE_STATES = 64  # Extra recurrent states, for speculative draft tokens and for documents that stay cached.
 # The error messages below that mean that the model is too large for this engine start with these words.
 _TOO_LARGE_PREFIXES = ("the model's weights do not fit", "--gpus-per-worker")
 
@@ -78,7 +70,7 @@ def load_engine(
 def _load_engine(load_config: LoadConfig, devices: list[torch.device], notify: Notify, memory_sharers: int) -> Engine:
     options = load_config.options
     device_type = devices[0].type
-    config = read_config(load_config.checkpoint)
+    config = read_config(load_config.checkpoint, for_own_networks=options.kernels != "stock")
     _refuse_missing_features(load_config, config, len(devices))
     _refuse_conflicts(load_config, config, len(devices))
     for notice in config.notices:
@@ -99,15 +91,12 @@ def _load_engine(load_config: LoadConfig, devices: list[torch.device], notify: N
         speculator = load_speculator(load_config, config, network, renderer, kernels_for)
     pruner = _load_pruner(load_config, network)
 
-    step_tokens, max_batch = _step_limits(load_config, config, device_type)
-    memory_fraction = (options.memory_fraction or _MEMORY_FRACTION[device_type]) / memory_sharers
-    cache_bytes = options.cache_bytes or _largest_cache_bytes(network, memory_fraction, step_tokens, max_batch)
-    num_slots, num_states = _divide_cache(load_config, network, cache_bytes, max_batch)
+    sizes = choose_sizes(load_config, config, network, device_type, memory_sharers)
     # Do not allocate more slots than the running sequences can fill. Classifier-free guidance always needs two.
-    max_sequences = max(max_batch, 2)
-    num_slots = min(num_slots, max_sequences * renderer.max_length)
+    max_sequences = max(sizes.max_batch, 2)
+    num_slots = min(sizes.num_slots, max_sequences * renderer.max_length)
     shares_prefixes = options.execution == "cached" and network.can_share
-    scheduler = Scheduler[Branch](num_slots, step_tokens, max_batch, shares_prefixes, num_states)
+    scheduler = Scheduler[Branch](num_slots, sizes.step_tokens, sizes.max_batch, shares_prefixes, sizes.num_states)
 
     try:
         engine = Engine(
@@ -122,7 +111,7 @@ def _load_engine(load_config: LoadConfig, devices: list[torch.device], notify: N
         )
     except RuntimeError as error:  # The engine allocates the cache, and torch raises this if the allocation fails.
         flag = "--cache-size" if options.cache_bytes else "--memory-fraction"
-        raise Refusal(f"a cache of {cache_bytes / 1e9:.1f} GB does not fit in memory; lower {flag}") from error
+        raise Refusal(f"a cache of {sizes.cache_bytes / 1e9:.1f} GB does not fit in memory; lower {flag}") from error
     engine.check_health(is_strict=False)
     if may_use_graphs(network) and device_type == "cuda":
         engine.use_graphs(cuda_capture(devices[0]))
@@ -199,7 +188,12 @@ def _load_network(
         # These are the tokens of A, B, C and so on. At an early exit, the decoder can compute their logits alone.
         letter_ids = [token for token in renderer.bare_letter_ids if token is not None and token < config.vocab_size]
         family = FAMILIES[config.family]
-        return family(config, load_config, kernel_sets, renderer.pictures, candidate_ids=letter_ids)
+        decoder = family(config, load_config, kernel_sets, renderer.pictures, candidate_ids=letter_ids)
+        if devices[0].type == "cuda":  # Triton compiles its kernels anew for each model's sizes.
+            check_whole_pass(decoder)
+        for kernels in kernel_sets:
+            kernels.give_notices(notify)
+        return decoder
 
     # These imports are deferred because they load all of transformers' modelling code.
     from batchrun.runtime.models.general.model import GeneralModel
@@ -250,43 +244,3 @@ def _load_pruner(load_config: LoadConfig, network: Network) -> Pruner | None:
     budget, window = options.pruning
     layer_devices = [kernels.device for kernels in decoder.layer_kernels]
     return Pruner(decoder.config, options.kv_stats, budget, window, layer_devices)
-
-
-def _step_limits(load_config: LoadConfig, config: ModelConfig, device_type: str) -> tuple[int, int]:
-    """Return the number of tokens that a step may compute, and the number of sequences that may run at once."""
-    options = load_config.options
-    step_tokens = options.step_tokens or _STEP_TOKENS[device_type]
-    max_batch = 1
-    if options.execution == "cached" and config.is_batched:
-        max_batch = min(options.max_batch or _MAX_BATCH[device_type], step_tokens)
-    return step_tokens, max_batch
-
-
-def _largest_cache_bytes(network: Network, memory_fraction: float, step_tokens: int, max_batch: int) -> int:
-    """Return the largest total cache size, in bytes, for which each device's share fits in its free memory."""
-
-    def spare_bytes(device: torch.device) -> float:
-        allowed = free_bytes(device) * memory_fraction
-        workspace = 0 if device.type == "cpu" else network.workspace_bytes(step_tokens, max_batch)
-        return max(allowed - workspace, allowed * _MIN_CACHE_FRACTION)
-
-    # A device that holds a quarter of the cache limits the total to four times its spare memory.
-    limits = [spare_bytes(device) / share for device, share in network.devices.items() if share]
-    return int(min(limits))
-
-
-def _divide_cache(load_config: LoadConfig, network: Network, cache_bytes: int, max_batch: int) -> tuple[int, int]:
-    """Return the numbers of token slots and of recurrent states that the cache is to hold."""
-    num_states = 0
-    if network.state_bytes:
-        # Each running sequence needs one state, and so does each shared prefix at which sequences diverge.
-        num_useful = 2 * max_batch
-        if load_config.options.speculate or load_config.keeps_documents:
-            num_useful += _SPARE_STATES
-        num_fitting = int(cache_bytes * _MAX_STATE_FRACTION) // network.state_bytes
-        num_states = min(max(num_fitting, 1), num_useful)
-    num_slots = (cache_bytes - num_states * network.state_bytes) // network.slot_bytes
-    if num_slots < 1:
-        token_bytes = network.slot_bytes + network.state_bytes
-        raise Refusal(f"there is no room for a cache: one token takes {token_bytes:,} bytes")
-    return num_slots, num_states

@@ -1,7 +1,7 @@
 """Checks batchrun on a GPU machine, in a series of stages. A stage that fails does not stop the later ones.
 
-The stages check the installed packages, run `batchrun doctor` and the GPU tests, kill and resume a job, and run the GPU
-benchmark on several models.
+The stages check the installed packages, run `batchrun doctor`, run the GPU benchmark on several models, run an encoder
+and the GPU tests, and kill and resume a job.
 """
 
 # Import only the standard library, so that a broken package fails individual stages instead of crashing this script.
@@ -31,13 +31,22 @@ class Stage(NamedTuple):
     extra_packages: bool = False
 
 
+_FIRST_FIGURES = ["--workloads", "answers", "fanout", "--no-peer"]
+# A few layers have the same rate per layer as all of them, and take less time to write and less memory.
+_FEW_LAYERS = ["--layers", "6"]
+# The most useful figures come first, since a first call may be the only one.
 STAGES = {
     "environment": Stage(["benchmarks.trial.checks", "environment"], seconds=45),
-    "doctor": Stage(["benchmarks.trial.checks", "doctor"], seconds=150),
+    "doctor": Stage(["benchmarks.trial.checks", "doctor"], seconds=120),
+    "dense": Stage(["benchmarks.gpu", "qwen3-8b", *_FIRST_FIGURES], seconds=240),
+    "fp8": Stage(["benchmarks.gpu", "qwen3-8b", "--quantised", "fp8", *_FEW_LAYERS, *_FIRST_FIGURES], seconds=150),
+    "4-bit": Stage(["benchmarks.gpu", "qwen3-8b", "--quantised", "4-bit", *_FEW_LAYERS, *_FIRST_FIGURES], seconds=150),
+    "experts": Stage(["benchmarks.gpu", "qwen3-30b-a3b", *_FEW_LAYERS, *_FIRST_FIGURES], seconds=150),
+    "encoders": Stage(["benchmarks.trial.checks", "encoders"], seconds=120),
     "tests": Stage(["benchmarks.trial.checks", "tests"], seconds=240),
     "resume": Stage(["benchmarks.trial.checks", "resume"], seconds=150),
+    "decoding": Stage(["benchmarks.gpu", "qwen3-8b", "--workloads", "greedy", "sampled"], seconds=300),
     "qwen3-0.6b": Stage(["benchmarks.gpu", "qwen3-0.6b"], seconds=300),
-    "qwen3-8b": Stage(["benchmarks.gpu", "qwen3-8b"], seconds=540),
     "qwen3.5-hybrid": Stage(["benchmarks.gpu", "qwen3.5-hybrid"], seconds=300),
     # This repeats one workload of the hybrid model with fla-core (flash linear attention), an optional package.
     "qwen3.5-fla": Stage(

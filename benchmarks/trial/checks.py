@@ -37,9 +37,12 @@ _RESUMED_ROWS = 1024
 # A resumed job must reproduce this fraction of the answers. It is below 1 because rounding depends on the batch, and
 # occasionally changes the choice between two nearly tied tokens.
 _MIN_SAME_ANSWERS = 0.97
+_ENCODED_TEXTS = 8192
+_TINY_ENCODED_TEXTS = 32
+_ENCODED_CHARACTERS = 400
 _MAX_TEST_WORKERS = 12
 # This `pytest -k` expression selects the tests to run with --tiny.
-_REHEARSED_TESTS = "gpu or each_family or test_preemption or layers_spread or compiles"
+_REHEARSED_TESTS = "gpu or each_family or test_preemption or layers_spread or compiles or whole_pass"
 
 
 def check_environment(options: argparse.Namespace, scratch: Path) -> Metrics:
@@ -49,11 +52,12 @@ def check_environment(options: argparse.Namespace, scratch: Path) -> Metrics:
         name = distribution.name.lower().replace("_", "-")
         installed.setdefault(name, distribution.version)  # The first on the path is the one that is imported.
 
+    left_out = Path(__file__).with_name("left-out.txt").read_text().splitlines()
     problems = []
     for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
         requirement = Requirement(line)
         installed_version = installed.get(requirement.name, "0")  # A missing package counts as version 0.
-        if not requirement.specifier.contains(installed_version, prereleases=True):
+        if requirement.name not in left_out and not requirement.specifier.contains(installed_version, prereleases=True):
             problems.append(f"{requirement} is needed, and {installed.get(requirement.name, 'none')} is installed")
 
     if shutil.which("nvidia-smi"):
@@ -69,6 +73,27 @@ def check_environment(options: argparse.Namespace, scratch: Path) -> Metrics:
 def check_doctor(options: argparse.Namespace, scratch: Path) -> Metrics:
     command = [*measure.BATCHRUN, "doctor", "--json", "--devices", _device(options)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+
+
+def check_encoders(options: argparse.Namespace, scratch: Path) -> Metrics:
+    """Time a classifier of BERT-base's shape, and compare its answers with those of the plain kernels.
+
+    Embedding models share its kernels, but need a library that is not carried.
+    """
+    from benchmarks.gpu import compared
+    from benchmarks.random_models import save_random_classifier
+
+    model = save_random_classifier(scratch / "model", is_tiny=options.tiny, data=options.data)
+    count = _TINY_ENCODED_TEXTS if options.tiny else _ENCODED_TEXTS
+    texts = numbered_copies(records_of("prompts", options.data), "prompt", count, max_characters=_ENCODED_CHARACTERS)
+    records = [{"id": index, "type": "classifier", "document": text["prompt"]} for index, text in enumerate(texts)]
+    job = ["--manifest", write_jsonl(scratch / "job.jsonl", records), "--model", model, "--devices", _device(options)]
+    summary = run_batchrun(*job, log=sys.stderr)
+    run_batchrun(*job, "--kernels", "plain", "--output", scratch / "plain", log=sys.stderr)
+
+    difference = compared(scratch / "job.results", scratch / "plain")
+    problems = [difference.pop("problem")] if "problem" in difference else []
+    return summary | difference | {"texts_per_s": count / summary["run_s"], "problems": problems}
 
 
 def check_tests(options: argparse.Namespace, scratch: Path) -> Metrics:
@@ -164,7 +189,13 @@ def _device(options: argparse.Namespace) -> str:
     return "cpu" if options.tiny else "0"
 
 
-CHECKS = {"environment": check_environment, "doctor": check_doctor, "tests": check_tests, "resume": check_resume}
+CHECKS = {
+    "environment": check_environment,
+    "doctor": check_doctor,
+    "encoders": check_encoders,
+    "tests": check_tests,
+    "resume": check_resume,
+}
 
 
 def main() -> None:

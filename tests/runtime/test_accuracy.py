@@ -168,7 +168,10 @@ def assert_tiny_model_is_accurate(name, folder, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen3", "qwen3.5", "granite-moe", "gemma2"])
+@pytest.mark.parametrize(
+    "name",
+    ["llama-biases", "mistral-window", "qwen3", "qwen3.5", "granite-moe", "gemma2", "gemma4-small", "gpt-oss", "olmo2"],
+)
 def test_a_tiny_model_on_a_gpu(name, tmp_path):
     assert_tiny_model_is_accurate(name, tmp_path, "cuda")
 

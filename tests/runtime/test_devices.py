@@ -9,16 +9,17 @@ records in `waits` each operation that would make the host wait for a GPU.
 
 import pytest
 import torch
+from triton.errors import TritonError
 
 from batchrun.core.errors import Refusal
 from batchrun.core.requests import Query
 from batchrun.core.settings.table import Settings
-from batchrun.runtime import graphs, loading, transfers
+from batchrun.runtime import graphs, loading, sizing, transfers
 from batchrun.runtime.kernels.selection import checked
 from tests.runtime.kernels.test_triton import DEVICE, triton_kernels
 from tests.support.cases import slow_after
 from tests.support.engines import Reference, answer_all, ask, assert_matches_transformers, engine_of, mixed_queries
-from tests.support.models import prose
+from tests.support.models import CHATML, prose, save_model
 from tests.support.stand_in_devices import StandInDevices
 
 MODEL_FIXTURES = ["tiny_model", "hybrid_model"]
@@ -59,6 +60,19 @@ def test_layers_spread_over_devices_give_the_same_answers_without_blocking(reque
         assert devices.waits == []
 
 
+def test_forcing_a_thought_shut_does_not_block(tmp_path):
+    model = save_model(tmp_path)
+    template = CHATML.replace("think:", "<think>").replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")
+    (model / "chat_template.jinja").write_text(template)
+    query = ask("the", max_tokens=12, thinking_budget=2, chat_template_kwargs={"enable_thinking": True})
+    with StandInDevices() as devices:
+        engine = engine_of(model, device="cpu:1", kernels="plain")
+        devices.waits.clear()
+        (answer,) = answer_all(engine, [query])
+        assert "</think>" in engine.renderer.decode(answer.token_ids)
+        assert devices.waits == []
+
+
 def test_the_stand_ins_notice_mixed_devices():
     with StandInDevices():
         first = torch.ones(2, device=torch.device("cpu", 1))
@@ -93,7 +107,7 @@ def test_the_next_step_is_launched_before_the_last_one_is_waited_for(tiny_model,
 
 
 def test_the_kv_cache_is_sized_by_the_device_with_the_least_free_memory(hybrid_model, monkeypatch):
-    monkeypatch.setattr(loading, "free_bytes", lambda device: device.index * 1_000_000)
+    monkeypatch.setattr(sizing, "free_bytes", lambda device: device.index * 1_000_000)
     engine = engine_of(hybrid_model, device="cpu:1,cpu:2", kernels="plain", cache_bytes=None, memory_fraction=0.6)
     network = engine.network
     cache = engine.scheduler.cache
@@ -188,6 +202,17 @@ def test_graphs_that_disagree_at_start_up_are_dropped_with_a_notice(tiny_model, 
     assert engine.graphs is None
     assert "graphs" not in engine.kernels
     assert "not using CUDA graphs" in capsys.readouterr().out
+
+
+def test_an_error_of_triton_during_capture_only_turns_graphs_off(tiny_model, use_interpreted_triton, capsys):
+    def fail_to_compile(work):
+        raise TritonError("out of shared memory")
+
+    use_interpreted_triton()
+    engine = engine_of(tiny_model)
+    engine.use_graphs(fail_to_compile)
+    assert engine.graphs is None
+    assert "out of shared memory" in capsys.readouterr().out
 
 
 def test_each_size_of_graph_is_checked_and_a_faulty_one_is_dropped_alone(tiny_model, use_interpreted_triton, capsys):

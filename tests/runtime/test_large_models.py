@@ -19,12 +19,15 @@ from batchrun.runtime.device.hardware import has_native_bf16
 from benchmarks.quantise import to_compressed_tensors
 from tests.runtime.test_accuracy import assert_bf16_rule, english_queries
 from tests.runtime.test_general_images import reference_reply
-from tests.support.engines import Reference, assert_matches_transformers, engine_of
+from tests.runtime.test_same_bits import comparable_values
+from tests.support.engines import Reference, answer_all, assert_matches_transformers, engine_of
 
 pytestmark = pytest.mark.large
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+GRANITE4 = "ibm-granite/granite-4.0-350m"
+OLMO2 = "allenai/OLMo-2-0425-1B-Instruct"
 W4A16_GROUP_SIZE = 128
 
 
@@ -41,7 +44,7 @@ def few_queries():
     return queries[:3] + queries[-2:]
 
 
-@pytest.mark.parametrize("name", [GRANITE, SMOLLM3])
+@pytest.mark.parametrize("name", [GRANITE, SMOLLM3, GRANITE4, OLMO2])
 def test_in_fp32(name):
     folder = find_checkpoint(name, revision=None).folder
     engine = engine_of(folder)
@@ -50,9 +53,19 @@ def test_in_fp32(name):
 
 
 @pytest.mark.skipif(not has_native_bf16(torch.device("cpu")), reason="transformers would take an hour")
-@pytest.mark.parametrize("name", [GRANITE, SMOLLM3])
+@pytest.mark.parametrize("name", [GRANITE, SMOLLM3, GRANITE4, OLMO2])
 def test_in_bf16(name):
     assert_bf16_rule(find_checkpoint(name, revision=None).folder, english_queries(12), "cpu")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", [GRANITE4, OLMO2])
+def test_the_batch_changes_no_bit(name, precision):
+    folder = find_checkpoint(name, revision=None).folder
+    queries = english_queries(4)
+    together = comparable_values(answer_all(engine_of(folder, precision), queries))
+    apart = engine_of(folder, precision, step_tokens=37, max_batch=2)
+    assert comparable_values(answer_all(apart, queries, order=range(len(queries))[::-1])) == together
 
 
 def test_smollm2_in_4_bits(tmp_path):

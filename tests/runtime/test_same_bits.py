@@ -19,6 +19,7 @@ from batchrun.core.settings.table import Settings
 from batchrun.runtime.kernels import native
 from batchrun.runtime.scheduling import scheduler
 from benchmarks.measure import records_of
+from tests.runtime.test_accuracy import FAMILIES
 from tests.support.cases import slow_after
 from tests.support.command import JobFolder, wait_until
 from tests.support.engines import answer_all, ask, engine_of, mixed_queries
@@ -37,6 +38,9 @@ MODELS = {
     "hybrid with a shared expert": ("qwen3_5_moe_text", SHARED_EXPERT),
     "windows and caps": ("gemma2", {"head_dim": 24, "sliding_window": 70}),
 }
+for _name in ("gemma4-small", "gemma4-large", "gpt-oss", "olmo2", "granite4", "phi4-longrope"):
+    _options = dict(FAMILIES[_name])
+    MODELS[_name] = (_options.pop("family"), _options)
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +126,7 @@ def assert_same_however_run(model, precision, seed, set_threads, monkeypatch, **
     assert engine.scheduler.num_preemptions
 
 
-QUICK_CASES = [("dense", "fp32"), ("hybrid", "bf16"), ("experts", "int8-dynamic")]
+QUICK_CASES = [("dense", "fp32"), ("hybrid", "bf16"), ("experts", "int8-dynamic"), ("gemma4-small", "bf16")]
 SLOW_CASES = [case for case in product(MODELS, PRECISIONS) if case not in QUICK_CASES] + [("dense", "int8")]
 
 

@@ -28,6 +28,7 @@ class StandInDevices(TorchFunctionMode):
         super().__init__()
         self._homes = WeakIdKeyDictionary()
         self.waits = []
+        self.num_uploads = 0  # This counts copies from the host, whether or not they wait.
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         keywords = keywords or {}
@@ -46,11 +47,12 @@ class StandInDevices(TorchFunctionMode):
             result_home = self._home_of(arguments[0])
 
         if name in _COPIES:
+            self.num_uploads += _crosses_to_or_from_host(input_homes, result_home)
             is_waiting = _crosses_to_or_from_host(input_homes, result_home) and not keywords.get("non_blocking")
         elif name in _INDEXING and result_home != HOST:
             # A device tensor may be indexed with host tensors, but those must be uploaded, which makes the host wait.
             assert input_homes - {HOST} == {self._homes.get(arguments[0])}, f"{name} mixes {input_homes}"
-            is_waiting = HOST in input_homes or _has_list_or_mask(arguments[1])
+            is_waiting = HOST in input_homes or _has_list_or_mask(arguments[1]) or _puts_number(name, arguments)
         else:
             assert len(input_homes) <= 1, f"{name} mixes {input_homes}"
             is_waiting = name in _READS and result_home != HOST
@@ -98,3 +100,10 @@ def _has_list_or_mask(index):
     """Return whether indexing would wait: a list must be uploaded, and a mask decides the result's shape."""
     parts = index if isinstance(index, tuple) else (index,)
     return any(isinstance(part, list) or getattr(part, "dtype", None) == torch.bool for part in parts)
+
+
+def _puts_number(name, arguments):
+    """Return whether a number is assigned at a tensor of indices. PyTorch uploads the number, and waits."""
+    if name != "__setitem__" or isinstance(arguments[2], Tensor):
+        return False
+    return any(isinstance(part, Tensor) for part in tree_leaves(arguments[1]))

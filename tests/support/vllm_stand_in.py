@@ -23,6 +23,21 @@ def engine_on_stand_in(model):
     return VllmEngine(load_config_of(model, engine="vllm"), StandIn(model))
 
 
+def _only_at_the_end(outputs):
+    """Yield None for each step until the last, and then one output with all the steps' tokens."""
+    steps = []
+    for output in outputs:
+        steps.append(output)
+        if not output.is_finished:
+            yield None
+            continue
+        yield steps[0]._replace(
+            token_ids=[token for step in steps for token in step.token_ids],
+            logprobs=[logprobs for step in steps for logprobs in step.logprobs],
+            is_finished=True,
+        )
+
+
 class StandIn:
     """Decodes greedily, and computes each whole sequence again at every step."""
 
@@ -38,11 +53,12 @@ class StandIn:
         self.cached_prefixes = set()
         self.added = []  # The settings of every call so far.
 
-    def add(self, name, token_ids, settings):
+    def add(self, name, token_ids, settings, is_watched):
         if len(settings.get("logprob_token_ids", [])) > MAX_CHOSEN_TOKENS or len(token_ids) >= self.max_length:
             raise ValueError("too many")
         self.added.append(dict(settings))
-        self.running[name] = (settings, self._outputs(name, token_ids, dict(settings)))
+        outputs = self._outputs(name, token_ids, dict(settings))
+        self.running[name] = (settings, outputs if is_watched else _only_at_the_end(outputs))
 
     def abort(self, names):
         for name in names:
@@ -54,6 +70,7 @@ class StandIn:
         wants_specific_logprobs = any("logprob_token_ids" in settings for settings, _ in batch)
         assert not (wants_top_logprobs and wants_specific_logprobs), "vLLM cannot give both in one batch"
         outputs = [next(generator) for _, generator in batch]
+        outputs = [output for output in outputs if output is not None]
         self.abort([output.name for output in outputs if output.is_finished])
         return outputs
 

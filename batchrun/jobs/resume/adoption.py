@@ -40,7 +40,7 @@ def _identity_on_this_node(job: Job, model_identity: ModelIdentity) -> Identity:
     first_assignment = choose_devices(job, console.warn)[0]
     with WorkerPool([first_assignment], job.stall_timeout) as pool:
         native_precision = pool.start()
-        model_identity.facts["precision"] = model_identity.facts["precision"] or native_precision
+        model_identity.settle_precision(native_precision)
         (identity,) = pool.load(
             lambda assignment: Load(model_identity.load_config, assignment.memory_sharers),
             lambda numerics: Identity(model_identity.facts, numerics),

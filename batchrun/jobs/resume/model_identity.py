@@ -169,7 +169,12 @@ class ModelIdentity:
         """What a worker must load, with the current precision and date. fp32 stands in until a precision is chosen."""
         return replace(self._load_config, precision=self.facts["precision"] or "fp32", date=self.facts.get("date"))
 
+    def settle_precision(self, native_precision: str) -> None:
+        """Choose a precision, given the devices' fastest, unless the job or its output has one."""
+        self.facts["precision"] = self.facts["precision"] or self.checkpoint.precision_on(native_precision)
+
     def current_facts(self) -> Facts:
+        """Return the facts, with any precision that the output has gained since this run began."""
         if self.facts["precision"] is None:
             # The output was empty when this run began, and the run has loaded no model. Another shard may have
             # pinned a precision since then.

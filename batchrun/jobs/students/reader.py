@@ -85,7 +85,7 @@ class StudentReader:
         assignments = [_on_first_gpu(assignment) for assignment in choose_devices(self._job, lambda warning: None)]
         self._own_pool = WorkerPool(assignments, self._job.stall_timeout)
         native_precision = self._own_pool.start()
-        precision = (earlier and earlier.precision) or checkpoint.default_precision or native_precision
+        precision = (earlier and earlier.precision) or checkpoint.precision_on(native_precision)
         load_config = replace(load_config, precision=precision)
         self._own_pool.start_loading(
             lambda assignment: Load(load_config, assignment.memory_sharers), lambda numerics: Identity({}, numerics)

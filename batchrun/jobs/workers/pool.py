@@ -122,7 +122,8 @@ class WorkerPool:
         meanwhile()
         while not all(worker.native_precision for worker in self._workers):
             self._listen()
-        return "bf16" if all(worker.native_precision == "bf16" for worker in self._workers) else "fp32"
+        precisions = {worker.native_precision or "fp32" for worker in self._workers}
+        return precisions.pop() if len(precisions) == 1 else "fp32"
 
     def load(
         self, load_for: Callable[[DeviceAssignment], Load], identify: Callable[[Facts], Identity]

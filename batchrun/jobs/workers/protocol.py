@@ -16,7 +16,7 @@ from batchrun.runtime.load_config import LoadConfig
 class Hello:
     """The worker has started and has inspected its devices."""
 
-    native_precision: str  # The fastest precision that the devices support natively: "bf16" or "fp32".
+    native_precision: str  # The fastest precision that the devices support natively: "bf16", "fp16" or "fp32".
 
 
 @dataclass(frozen=True)

@@ -5,24 +5,42 @@ The engine tokenises a few of them between steps, so that the device is not idle
 
 import time
 from collections import deque
+from typing import NamedTuple
 
 from batchrun.core.requests import Query
 from batchrun.runtime.answers.branches import Branches, Key
 from batchrun.runtime.answers.tasks import Path
+from batchrun.runtime.prompts.read_ahead import Passage, ReadAhead
+from batchrun.runtime.prompts.renderer import Renderer
+
+
+class Waiting(NamedTuple):
+    request_id: int
+    key: Key
+    query: Query
+    passage: Passage | None = None
 
 
 class Intake:
     """The engine's backlog, which it moves into the radix tree between steps."""
 
-    def __init__(self, branches: Branches) -> None:
-        self.backlog: deque[tuple[int, Key, Query]] = deque()  # The int is the request id.
+    def __init__(self, branches: Branches, renderer: Renderer) -> None:
+        self.backlog: deque[Waiting] = deque()
         self._branches = branches
+        self._renderer = renderer
+        self._read_ahead = ReadAhead(renderer.tokenizer)
+
+    def add(self, request_id: int, key: Key, query: Query, reads_ahead: bool) -> None:
+        """Queue a query. With `reads_ahead`, other threads start to tokenise its document."""
+        passage = self._read_ahead.start(query) if reads_ahead and self._renderer.has_tokenizer else None
+        self.backlog.append(Waiting(request_id, key, query, passage))
 
     def submit_for(self, seconds: float) -> None:
         """Tokenise queries and add them to the tree for about `seconds`. At least one is added, if any is waiting."""
         deadline = time.perf_counter() + seconds
         while self.backlog:
-            request_id, key, query = self.backlog.popleft()
+            request_id, key, query, passage = self.backlog.popleft()
+            self._renderer.expect(passage)
             task = self._branches.submit(request_id, key, query)
             if task.branches:
                 self._hold_back(task.branches[0].path)

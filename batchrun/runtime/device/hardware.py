@@ -39,8 +39,10 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def native_precision(devices: list[torch.device]) -> str:
-    """Return "bf16" if all the devices support it in hardware, and otherwise "fp32"."""
-    return "bf16" if all(has_native_bf16(device) for device in devices) else "fp32"
+    """Return "bf16" if all the devices support it in hardware. Otherwise it is "fp16" on GPUs, and "fp32" on CPUs."""
+    if all(has_native_bf16(device) for device in devices):
+        return "bf16"
+    return "fp16" if all(device.type == "cuda" for device in devices) else "fp32"
 
 
 def why_int8_is_slow(device: torch.device) -> str | None:

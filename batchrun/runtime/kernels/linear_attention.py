@@ -5,6 +5,8 @@ from a parent span of the same forward pass, so spans run in "waves": first thos
 and so on (see scheduling/step.py).
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
@@ -14,6 +16,8 @@ from batchrun.runtime.config import DeltaShape
 from batchrun.runtime.kernels.delta import DeltaRule, SpanGroup, split_heads
 from batchrun.runtime.scheduling.step import SPAN_ROW_END, SPAN_ROW_START, expand, in_waves
 from batchrun.runtime.transfers import upload
+
+_CHUNK_TOKENS = 64  # The length of the library's chunks.
 
 
 class _PackedSpans(SpanGroup):
@@ -25,8 +29,14 @@ class _PackedSpans(SpanGroup):
         lengths = spans[:, SPAN_ROW_END] - starts
         span_of_row, offset_in_span = expand(lengths)
         self.rows = upload(starts[span_of_row] + offset_in_span, device)
-        self.cu_seqlens = upload(np.append(0, lengths.cumsum()), device)
-        self.kernel = fused_recurrent_gated_delta_rule if self.max_length == 1 else chunk_gated_delta_rule
+        # The library caches what it derives from this tensor, but only if it was not made in inference mode.
+        with torch.inference_mode(False):
+            self.cu_seqlens = upload(np.append(0, lengths.cumsum()), device)
+        self.kernel = fused_recurrent_gated_delta_rule
+        if self.max_length > 1:
+            # Without each chunk's span and index within it, the library would wait for the device to work them out.
+            chunk_indices = np.stack(expand(-(-lengths // _CHUNK_TOKENS)), 1)
+            self.kernel = partial(chunk_gated_delta_rule, chunk_indices=upload(chunk_indices, device))
 
 
 def plan_with_fla(spans: np.ndarray, shape: DeltaShape, device: torch.device) -> DeltaRule:

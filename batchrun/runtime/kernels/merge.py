@@ -9,8 +9,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+_GRAPH_PARTIALS_PER_ROW = 16
+_SPARE_GRAPH_PARTIALS = 2048
+
 # (outputs [partials, heads, dim], their log-sum-exps [partials, heads], any sinks) -> [rows, heads, dim]
 Merge = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def max_partials_in_graph(num_rows: int) -> int:
+    """Return the number of partials, and of pieces, that a CUDA graph has room for. A step with more runs without."""
+    return _GRAPH_PARTIALS_PER_ROW * num_rows + _SPARE_GRAPH_PARTIALS
 
 
 def merge_partials(

@@ -102,12 +102,32 @@ class PlainKernels:
         self.nonlinearities = nonlinearities
         self.tables = Tables(device)  # Uploads index tensors, into a CUDA graph's static buffers when one is in use.
         self.failed: list[str] = []  # The fast operations that failed their start-up check.
-        self.notices: list[str] = []  # What the user should know about the products that have been built.
+        self.notices: list[str] = []  # What the user has yet to be told.
         self._jump_tables: dict[int, Tensor] = {}
 
     def twin(self) -> "PlainKernels":
         """Return a plain counterpart with the same device and settings, as a reference or a fallback."""
         return PlainKernels(self.device, self.dtype, self.nonlinearities)
+
+    def fall_back(self, operation: str, fault: str) -> None:
+        """Replace an operation with the plain one from now on, with a notice, and note that in `name`."""
+        plain = self.twin()
+        short_name = operation.removeprefix("plan_")
+        own_name, _, _ = self.name.partition("+")
+        self.notices.append(f"using the plain {short_name} kernel, which is slower than {own_name}'s: {fault}")
+        setattr(self, operation, getattr(plain, operation))
+        self.failed.append(operation)
+        self.name += f"+plain_{short_name}"
+        if operation.startswith("plan_") or operation == "experts":
+            # The plain versions launch different kernels depending on the batch, so a CUDA graph cannot replay them.
+            self.can_be_captured = False
+            self.plan_merge = plain.plan_merge  # type: ignore[method-assign]
+
+    def give_notices(self, notify: Callable[[str], None]) -> None:
+        """Pass on each new notice, once however many layers gave rise to it."""
+        for notice in dict.fromkeys(self.notices):
+            notify(notice)
+        self.notices.clear()
 
     # Matrix products. With `is_gated`, the weight is the gate projection stacked on the up projection, and the returned
     # function also applies `gate`, which halves the number of outputs.

@@ -14,6 +14,7 @@ INT4 = torch.uint8
 INT8 = torch.int8
 FP8 = torch.float8_e4m3fn
 FP4 = torch.float4_e2m1fn_x2
+MAX_WIDENED_BYTES = 256 << 20  # A GPU widens a larger matrix, and multiplies by it, in parts.
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,23 +6,28 @@ by it if they disagree. On CUDA, flash attention and flash-linear-attention may 
 """
 
 import importlib.util
-import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from batchrun.core.errors import one_line
-from batchrun.runtime.config import DecoderConfig, DeltaShape
+from batchrun.core.stamps import cache_folder
+from batchrun.runtime.config import DecoderConfig, DeltaShape, Heads
 from batchrun.runtime.kernels import native
 from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.flash import plan_flash
 from batchrun.runtime.kernels.plain import NO_WINDOW, Attention, PlainKernels
 from batchrun.runtime.kernels.self_check import OPERATIONS, fault_of
+from batchrun.runtime.kernels.tuning import Tuner, Work, seconds_of
 from batchrun.runtime.scheduling.step import Segment, Step
 from batchrun.runtime.transfers import launching_on
+from batchrun.version import __version__
+
+if TYPE_CHECKING:
+    from batchrun.runtime.kernels.triton.launches import TritonKernels
 
 # Flash attention replaces our Triton attention only if it is faster by this factor. Otherwise timing noise could change
 # the choice from run to run, and with it the fingerprint that records how results were computed.
@@ -32,8 +37,6 @@ _MAX_FLASH_HEAD_DIM = 256
 _TIMED_DOCUMENT_TOKENS = 3072
 _TIMED_QUESTIONS = 16
 _TIMED_QUESTION_TOKENS = 64
-_TIMING_ROUNDS = 4
-_CALLS_PER_ROUND = 4
 
 Notify = Callable[[str], None]
 
@@ -47,7 +50,10 @@ def select_kernels(
 ) -> PlainKernels:
     """Return the best kernels for a model on a device. Only `operations` are checked, so only they may be used."""
     try:
-        kernels = checked(_fast_kernels(device, dtype, config), config, notify, operations)
+        if device.type == "cuda":
+            kernels = _triton_kernels(device, dtype, config, notify, operations)
+        else:
+            kernels = checked(_native_kernels(dtype, config), config, notify, operations)
     except (Unusable, ImportError, OSError, AttributeError) as error:
         # Triton may be missing, or the compiled library may fail to load or lack a function.
         notify(f"using the plain kernels, which are slower: {one_line(error)}")
@@ -74,21 +80,11 @@ def checked(
     kernels: PlainKernels, config: DecoderConfig, notify: Notify, operations: list[str] = OPERATIONS
 ) -> PlainKernels:
     """Replace each operation that fails its check with the plain version, and note that in `kernels.name`."""
-    original_name = kernels.name
-    plain = kernels.twin()
     for operation in operations:
         fault = fault_of(kernels, operation, config)
-        if not fault:
-            continue
-        short_name = operation.removeprefix("plan_")
-        notify(f"using the plain {short_name} kernel, which is slower than {original_name}'s: {fault}")
-        setattr(kernels, operation, getattr(plain, operation))
-        kernels.failed.append(operation)
-        kernels.name += f"+plain_{short_name}"
-        if operation.startswith("plan_") or operation == "experts":
-            # The plain versions launch different kernels depending on the batch, so a CUDA graph cannot replay them.
-            kernels.can_be_captured = False
-            kernels.plan_merge = plain.plan_merge  # type: ignore[method-assign]
+        if fault:
+            kernels.fall_back(operation, fault)
+    kernels.give_notices(notify)
     return kernels
 
 
@@ -156,20 +152,31 @@ def _adopt(kernels: PlainKernels, operation: str, plan: Callable[..., Any], libr
 
 def _prefill_seconds(kernels: PlainKernels, plan: Callable[[Step, int], Attention], config: DecoderConfig) -> float:
     """Time one layer's attention over a document and its questions. Return the seconds of the fastest round."""
+    with launching_on(kernels.device):
+        return seconds_of(_prefill(kernels, plan, config.heads))
+
+
+def _prefill(kernels: PlainKernels, plan: Callable[[Step, int], Attention], heads: Heads) -> Work:
+    """Return a function that runs one layer's attention over a document and its questions."""
     step = _document_with_questions()
     num_rows = len(step.positions)
     random = partial(torch.randn, device=kernels.device, dtype=kernels.dtype)
-    queries = random(num_rows, config.num_heads, config.head_dim)
-    cache = random(2, config.num_kv_heads, num_rows, config.head_dim)
-    attend = plan(step, NO_WINDOW)
-    durations = []
+    queries = random(num_rows, heads.query_heads, heads.dim)
+    cache = random(2, heads.kv_heads, num_rows, heads.dim)
+    return partial(plan(step, NO_WINDOW), queries, cache)
+
+
+def choose_attention_tiling(kernels: "TritonKernels", heads: Heads, tuner: Tuner) -> None:
+    """Give the layers with these heads the tiling that prefills fastest."""
+    planner = kernels.attention_planner(heads)
+    tilings = {str(tiling): tiling for tiling in planner.wide_tilings}
+    candidates = {}
+    for name, tiling in tilings.items():
+        planner.wide_tiling = tiling
+        candidates[name] = _prefill(kernels, planner.plan, heads)
     with launching_on(kernels.device):
-        for _ in range(_TIMING_ROUNDS):
-            started = time.perf_counter()
-            outputs = [attend(queries, cache) for _ in range(_CALLS_PER_ROUND)]
-            outputs[-1][0, 0, 0].item()  # Reading a value waits for the device.
-            durations.append(time.perf_counter() - started)
-    return min(durations)
+        fastest = tuner.fastest(f"attention {heads} {kernels.dtype} {kernels.nonlinearities}", candidates)
+    planner.wide_tiling = tilings[fastest]
 
 
 def _document_with_questions() -> Step:
@@ -189,21 +196,28 @@ def _document_with_questions() -> Step:
     return Step(positions=np.array(positions), segments=np.array(segments))
 
 
-def _fast_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfig) -> PlainKernels:
-    """Return the device's fast kernels, unchecked, or raise Unusable."""
-    if device.type == "cuda":
-        return _triton_kernels(device, dtype, config)
-    return _native_kernels(dtype, config)
+def _triton_kernels(
+    device: torch.device, dtype: torch.dtype, config: DecoderConfig, notify: Notify, operations: list[str]
+) -> PlainKernels:
+    """Return the Triton kernels, tuned for the card and checked, or raise Unusable."""
+    # The imports are here because Triton comes only with CUDA builds of torch.
+    import triton
 
-
-def _triton_kernels(device: torch.device, dtype: torch.dtype, config: DecoderConfig) -> PlainKernels:
-    # The import is here because Triton comes only with CUDA builds of torch.
-    from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
+    from batchrun.runtime.kernels.triton.card import Card
+    from batchrun.runtime.kernels.triton.launches import TritonKernels
 
     card = Card.of(device)
-    if card.capability < 8:
+    if card.capability < 80:
         raise Unusable("the Triton kernels need a GPU of compute capability 8.0 or later")
-    return TritonKernels(device, dtype, card, config.heads, config.nonlinearities)
+    kernels = TritonKernels(device, dtype, card, config.heads, config.nonlinearities)
+    versions = f"batchrun {__version__}, torch {torch.__version__}, triton {triton.__version__}"
+    tuner = Tuner(cache_folder() / "tuning", f"{torch.cuda.get_device_name(device)} {card}, {versions}")
+    if "plan_attention" in operations:
+        for kind in config.layer_kinds:
+            choose_attention_tiling(kernels, kind.heads, tuner)
+    checked(kernels, config, notify, operations)
+    kernels.ways.tuner = tuner  # From here on, products are built from the model's own weights.
+    return kernels
 
 
 def _native_kernels(dtype: torch.dtype, config: DecoderConfig) -> PlainKernels:

@@ -307,9 +307,16 @@ SAMPLING = ["sampling_weights", "random_bits"]
 
 def is_within_rounding(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Return whether two ways of running a whole network differ by no more than rounding, in every row."""
-    errors = (got - expected).std(-1)
-    allowed_errors = _SPREAD_TOLERANCE[dtype] * expected.std(-1)
-    return bool((errors <= allowed_errors).all())
+    return bool(_rows_within_rounding(got, expected, dtype).all())
+
+
+def is_mostly_within_rounding(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Return whether most rows are within rounding. In the others, rounding may have chosen another expert."""
+    return bool(_rows_within_rounding(got, expected, dtype).float().mean() > 0.5)
+
+
+def _rows_within_rounding(got: Tensor, expected: Tensor, dtype: torch.dtype) -> Tensor:
+    return (got - expected).std(-1) <= _SPREAD_TOLERANCE[dtype] * expected.std(-1)
 
 
 def fault_of(kernels: PlainKernels, operation: str, config: DecoderConfig) -> str | None:

@@ -36,7 +36,7 @@ _EXIT_MAX_LENGTH = 8192
 def read_config(checkpoint: Checkpoint, for_own_networks: bool = True) -> ModelConfig:
     """Return a model's config, or raise a Refusal (an error that is shown to the user).
 
-    `for_own_networks` is False if another engine, such as vLLM, will run the model. A transformers folder then gets a
+    `for_own_networks` is False if transformers or vLLM will run the model. A transformers folder then gets a
     bare ModelConfig, without any check that batchrun's own decoder supports it.
     """
     if isinstance(checkpoint, FileCheckpoint):
@@ -173,7 +173,7 @@ def _gguf_config(checkpoint: GgufCheckpoint) -> DecoderConfig:
     # Translate the GGUF metadata into the equivalent config.json.
     options = gguf_model.written_config(checkpoint)
     config = _tuned_config(AutoConfig.for_model(**options), options)
-    # GGUF stores Llama 3's RoPE scaling as one divisor per frequency.
+    # GGUF stores the RoPE scaling of Llama 3 and Gemma 4 as one divisor per frequency.
     frequencies = torch.tensor(config.rope_frequencies) / gguf_model.rope_divisors(checkpoint)
     return replace(
         config, rope_frequencies=tuple(frequencies.tolist()), is_quantised=gguf_model.is_quantised(checkpoint)

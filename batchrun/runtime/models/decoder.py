@@ -36,6 +36,7 @@ from batchrun.runtime.models.quantised.schemes import scheme_of, with_scheme
 from batchrun.runtime.models.rope import Rope
 from batchrun.runtime.models.vocabulary import Vocabulary
 from batchrun.runtime.models.weights import PRECISIONS, Weights, in_files
+from batchrun.runtime.models.workspace import step_bytes
 from batchrun.runtime.prompts import marks
 from batchrun.runtime.prompts.pictures import PictureReader
 from batchrun.runtime.scheduling.step import Step, only_rows
@@ -94,9 +95,7 @@ class Decoder:
         self.candidate_ids = list(candidate_ids)
         self.num_logits = config.vocab_size
         self.input_size = config.hidden_size + config.num_layers * config.layer_input_size  # The width of `inputs`.
-        kernel_names = ",".join(dict.fromkeys(kernels.name for kernels in kernel_sets))
-        dtype_name = str(self.head_kernels.dtype).removeprefix("torch.")
-        self.name = f"{kernel_names} {dtype_name}"
+        self.kernel_sets = kernel_sets
 
         weights = self.open_weights(load_config)
         root = _decoder_prefix(weights)
@@ -121,6 +120,12 @@ class Decoder:
         self.evidence_depth = min((config.num_layers + 1) // 2, self.stage_bounds[1])
         self._kept_depths = self._depths_to_keep(load_config)
         self._measure_cache()
+
+    @property
+    def name(self) -> str:
+        kernel_names = ",".join(dict.fromkeys(kernels.name for kernels in self.kernel_sets))
+        dtype_name = str(self.head_kernels.dtype).removeprefix("torch.")
+        return f"{kernel_names} {dtype_name}"
 
     def open_weights(self, load_config: LoadConfig) -> Weights:
         """Return the checkpoint's tensors under the names that transformers gives them."""
@@ -220,14 +225,7 @@ class Decoder:
         )
 
     def workspace_bytes(self, step_tokens: int, max_batch: int) -> int:
-        """Estimate the temporary memory that a step needs, assuming fp32. The factors are rough allowances."""
-        config = self.config
-        mlp_values = 3 * config.intermediate_size  # A token has a gate projection, an up projection and their product.
-        if config.experts:
-            mlp_values = max(mlp_values, config.experts.chosen * (3 * config.experts.size + config.hidden_size))
-        attention_values = 16 * config.num_heads * config.head_dim  # These are attention's partial results per token.
-        logit_values = 4 * config.vocab_size  # These are a sequence's logits and their copies.
-        return _FP32_BYTES * (step_tokens * (mlp_values + attention_values) + max_batch * logit_values)
+        return step_bytes(self.config, self.kernels.dtype, step_tokens, max_batch)
 
     def forward(self, step: Step, cache: KVCache) -> Tensor:
         """Run the layers of the step's stage, and return the final-normed states of `step.logit_rows`."""

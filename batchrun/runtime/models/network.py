@@ -55,7 +55,6 @@ class KVCache:
 class Network(Protocol):
     """A loaded model: batchrun's own decoder, a transformers model, or one that runs the code in --model-code."""
 
-    name: str  # Names the kernels and the precision. It is stored as part of the model identity.
     features: frozenset[Feature]
     devices: dict[torch.device, float]  # The fraction of the cache that each device holds.
     layer_kernels: list[PlainKernels]  # The kernels of each layer. Empty unless this is batchrun's own decoder.
@@ -68,6 +67,10 @@ class Network(Protocol):
     # Whether the model can generate only through its own decoding loop. If so, the logits of a generation just force
     # the tokens that this loop chose.
     has_own_decoding_loop: bool
+
+    @property
+    def name(self) -> str:
+        """The kernels and the precision. This is stored as part of the model identity."""
 
     def new_cache(self, num_slots: int, num_states: int) -> KVCache:
         """Return an uninitialised cache."""

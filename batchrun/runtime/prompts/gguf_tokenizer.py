@@ -27,6 +27,7 @@ _END_TEXTS = (
     "<|endoftext|>",
     "<|end_of_text|>",
     "<end_of_turn>",
+    "<turn|>",
     "<EOT>",
     "<｜end▁of▁sentence｜>",  # noqa: RUF001
 )
@@ -37,6 +38,18 @@ _WORD = r"[^\r\n\p{L}\p{N}]?\p{L}+"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _LLAMA3_PATTERN = "|".join([_CONTRACTIONS, _WORD, r"\p{N}{1,3}", _SYMBOLS, _WHITE_SPACE])
 _QWEN2_PATTERN = "|".join([_CONTRACTIONS, _WORD, r"\p{N}", _SYMBOLS, _WHITE_SPACE])
+# Qwen3.5 counts combining marks, such as accents, as letters.
+_QWEN35_WORD = r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+"
+_QWEN35_SYMBOLS = r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+_QWEN35_PATTERN = "|".join([_CONTRACTIONS, _QWEN35_WORD, r"\p{N}", _QWEN35_SYMBOLS, _WHITE_SPACE])
+# GPT-4o, whose tokenizer Phi-4-mini has, also ends a word where a capital follows a small letter.
+_CAPITAL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_SMALL = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT4O_WORDS = [
+    rf"[^\r\n\p{{L}}\p{{N}}]?{letters}{_CONTRACTIONS}?"
+    for letters in (f"{_CAPITAL}*{_SMALL}+", f"{_CAPITAL}+{_SMALL}*")
+]
+_GPT4O_PATTERN = "|".join([*_GPT4O_WORDS, r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _WHITE_SPACE])
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,8 @@ _SPLITTINGS = {
     "smaug-bpe": _Splitting(_LLAMA3_PATTERN),
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
+    "qwen35": _Splitting(_QWEN35_PATTERN),
+    "gpt-4o": _Splitting(_GPT4O_PATTERN),
     "tekken": _TEKKEN,
     "pixtral": _TEKKEN,
 }
@@ -101,7 +116,7 @@ def gguf_tokenizer(checkpoint: GgufCheckpoint) -> Any:
 
     vocabulary = _Vocabulary(checkpoint)
     splitting = _SPLITTINGS.get(vocabulary.get("pre"))
-    if vocabulary.kind == "llama":
+    if vocabulary.kind in ("llama", "gemma4"):
         backend = _sentencepiece(vocabulary)
         adds_bos = True
     elif vocabulary.kind == "gpt2" and splitting:
@@ -132,11 +147,13 @@ def usual_ends(tokenizer: Tokenizer) -> set[int]:
 def _sentencepiece(vocabulary: _Vocabulary) -> Tokenizer:
     """Return a BPE tokenizer that behaves like SentencePiece, and falls back to bytes for unknown characters."""
     unknown = vocabulary.named_token("unknown")
-    model = models.BPE(vocabulary.ids, _merges_by_score(vocabulary), unk_token=unknown, byte_fallback=True)
+    is_scored = vocabulary.kind == "llama"  # Gemma 4 stores its merges instead.
+    merges = _merges_by_score(vocabulary) if is_scored else _stored_merges(vocabulary)
+    model = models.BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True)
     tokenizer = Tokenizer(model)
     normalising: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if vocabulary.get("add_space_prefix", True):
+    if vocabulary.get("add_space_prefix", is_scored):
         # Every stretch of text between control tokens gets a space, even one that already starts with a space.
         normalising.insert(0, normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", left=1))
@@ -170,13 +187,19 @@ def _merges_by_score(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
     return sorted(merges, key=priority)
 
 
-def _byte_level(vocabulary: _Vocabulary, splitting: _Splitting) -> Tokenizer:
-    """Return a byte-level BPE tokenizer, skipping merges whose inputs or result are not in the vocabulary."""
+def _stored_merges(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
+    """Return the file's merges, without those whose inputs or result are not in the vocabulary."""
     merges = []
     for merge in vocabulary.get("merges", []):
         left, _, right = merge.partition(" ")
         if left in vocabulary.ids and right in vocabulary.ids and left + right in vocabulary.ids:
             merges.append((left, right))
+    return merges
+
+
+def _byte_level(vocabulary: _Vocabulary, splitting: _Splitting) -> Tokenizer:
+    """Return a byte-level BPE tokenizer."""
+    merges = _stored_merges(vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=splitting.takes_whole_words))
 
     steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting.then_like_gpt2)]

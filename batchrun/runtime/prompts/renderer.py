@@ -31,6 +31,7 @@ from batchrun.runtime.prompts import limits
 from batchrun.runtime.prompts.control_tokens import Tokenize, Tokens
 from batchrun.runtime.prompts.model_tokenizer import ModelTokenizer
 from batchrun.runtime.prompts.pictures import Picture, PictureReader, reader_for
+from batchrun.runtime.prompts.read_ahead import Passage
 from batchrun.runtime.prompts.reply_shape import ReplyStart
 from batchrun.runtime.prompts.splicing import SplicingTokenizer
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
@@ -130,6 +131,8 @@ class Renderer(ModelTokenizer):
 
         self.pictures: PictureReader | None = None
         self.no_pictures = "the model takes no images, or lacks its image processor"  # Why `pictures` is None.
+        if getattr(config.hf_config, "vision_config", None) and not config.reads_images:
+            self.no_pictures = f"the tuned path runs only the text of {config.family}; give --kernels stock"
         try:
             self.pictures = reader_for(load_config.checkpoint, config)
         except ValueError as error:
@@ -150,6 +153,10 @@ class Renderer(ModelTokenizer):
         self._after_answer = self._text_after_answer()
         # The token that stands before a text without context, so that its first token can be scored.
         self.start_token_id = self._raw_start_ids[0] if self._raw_start_ids else self._loaded.start
+
+    def expect(self, passage: Passage | None) -> None:
+        """Take the tokens of a part of the next prompt, so that they need not be made again."""
+        self._splicer.expected = passage
 
     def refuse_unsupported(self, query: Query) -> None:
         """Raise RowError if the query asks for something that this model or this job cannot do."""

@@ -169,7 +169,7 @@ class Sampler:
         rows, tokens = upload([allowed_rows, allowed_tokens], self._device)
         # The n-gram ban may have set these scores to -inf. Make them finite, or the row would have no token left.
         allowed_scores = _sanitized(scores[rows, tokens])
-        scores[rows] = -torch.inf
+        scores.index_fill_(0, rows, -torch.inf)  # Assigning a number would upload it, and wait for the device.
         scores[rows, tokens] = allowed_scores
 
     def _add_logprobs(self, raw_logits: Tensor, generations: dict[int, Generation]) -> None:

@@ -153,6 +153,17 @@ def in_waves(spans: np.ndarray) -> list[np.ndarray]:
     return waves
 
 
+def split_off_lone_tokens(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the other spans, and then those of one token that have neither a parent nor a child, as in decoding."""
+    parents = spans[:, SPAN_PARENT]
+    is_lone = (spans[:, SPAN_ROW_END] - spans[:, SPAN_ROW_START] == 1) & (parents < 0)
+    is_lone[parents[parents >= 0]] = False
+    others = spans[~is_lone]
+    new_indices = (~is_lone).cumsum() - 1
+    others[:, SPAN_PARENT] = np.where(others[:, SPAN_PARENT] < 0, NO_PARENT, new_indices[others[:, SPAN_PARENT]])
+    return others, spans[is_lone]
+
+
 def joined_spans(step: Step) -> tuple[np.ndarray, list[RadixNode]]:
     """Merge each span that is an only child into its parent, so that one model call can compute the whole chain.
 

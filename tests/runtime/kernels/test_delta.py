@@ -130,14 +130,25 @@ def test_the_native_delta_rule(variant, dtype):
     assert_delta_rule_is_right(native_kernels(variant, dtype))
 
 
+def like_the_library(chunk_indices=None, **inputs):
+    """Act as the library's kernel, and check the inputs without which it would wait for the device."""
+    assert not inputs["cu_seqlens"].is_inference()
+    lengths = inputs["cu_seqlens"].diff().tolist()
+    if max(lengths) > 1:
+        chunks = [[sequence, first // 64] for sequence, length in enumerate(lengths) for first in range(0, length, 64)]
+        assert chunk_indices.tolist() == chunks
+    return token_by_token(**inputs)
+
+
 def with_transposed_states(**inputs):
     """Act as a faulty kernel, which returns its states in the wrong layout."""
-    outputs, states = token_by_token(**inputs)
+    outputs, states = like_the_library(**inputs)
     return outputs, states.mT
 
 
 @pytest.mark.parametrize(
-    ("kernel", "expected_name", "num_notices"), [(token_by_token, "plain+fla", 0), (with_transposed_states, "plain", 1)]
+    ("kernel", "expected_name", "num_notices"),
+    [(like_the_library, "plain+fla", 0), (with_transposed_states, "plain", 1)],
 )
 def test_linear_attention_is_used_only_if_it_passes_the_check(monkeypatch, kernel, expected_name, num_notices):
     # Install a fake flash-linear-attention package, whose two kernels are both `kernel`.
@@ -156,7 +167,8 @@ def test_linear_attention_is_used_only_if_it_passes_the_check(monkeypatch, kerne
 
     assert kernels.name == expected_name
     assert len(notices) == num_notices
-    assert_delta_rule_is_right(kernels)
+    with torch.inference_mode():
+        assert_delta_rule_is_right(kernels)
     # This module has imported the fake kernel, so make the next test import it afresh.
     del sys.modules["batchrun.runtime.kernels.linear_attention"]
 

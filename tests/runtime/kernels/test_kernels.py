@@ -19,7 +19,8 @@ import torch.nn.functional as F
 from batchrun.runtime.config import Nonlinearities
 from batchrun.runtime.kernels import native
 from batchrun.runtime.kernels.flash import plan_flash
-from batchrun.runtime.kernels.plain import NO_WINDOW, HeadNorms, Placement, PlainKernels
+from batchrun.runtime.kernels.plain import NO_WINDOW, ExpertBiases, HeadNorms, Placement, PlainKernels
+from batchrun.runtime.models.quantised.schemes import mxfp4_matrix
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from tests.support import torch_signatures
 from tests.support.engines import engine_of
@@ -66,7 +67,7 @@ def slots_seen_by(row, step, window):
     return slots
 
 
-def attend_row_by_row(step, window, queries, cache, score_cap=0):
+def attend_row_by_row(step, window, queries, cache, score_cap=0, sinks=None):
     """Compute attention directly from its definition, in double precision."""
     num_rows, heads, dim = queries.shape
     group = heads // cache.shape[1]
@@ -77,11 +78,14 @@ def attend_row_by_row(step, window, queries, cache, score_cap=0):
         scores = torch.einsum("hd,hkd->hk", queries[row].double(), keys) / dim**0.5
         if score_cap:
             scores = score_cap * (scores / score_cap).tanh()
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.double()[:, None]], 1)
+            values = torch.cat([values, torch.zeros_like(values[:, :1])], 1)
         outputs.append(torch.einsum("hk,hkd->hd", scores.softmax(-1), values))
     return torch.stack(outputs)
 
 
-def assert_attention_is_right(kernels_for, num_seeds=12, dims=(16, 24, 64, 128, 256)):
+def assert_attention_is_right(kernels_for, num_seeds=12, dims=(16, 24, 64, 128, 256, 512)):
     """Check attention on random prompts with shared prefixes.
 
     `kernels_for` returns the kernels to test, given the tuple (query heads, KV heads, head size).
@@ -179,6 +183,49 @@ def assert_row_operations_match_their_twins(kernels, num_rows, size, **tolerance
 @pytest.mark.parametrize(("num_rows", "size"), [(1, 6), (17, 70), (40, 128)])
 def test_native_row_operations_match_their_twins(variant, dtype, num_rows, size):
     assert_row_operations_match_their_twins(native_kernels(variant, dtype), num_rows, size)
+
+
+def assert_gpt_oss_kernels_are_right(kernels):
+    """Check sinks, the clamped gate, and experts with biases in MXFP4. The kernels must be for heads (4, 2, 16)."""
+    torch.manual_seed(0)
+    device = kernels.device
+    tolerance = TOLERANCE[kernels.dtype]
+    cache = torch.randn(2, 2, NUM_SLOTS, 16).to(kernels.dtype)
+    sinks = torch.tensor([-200.0, 1.0, 5.0, 200.0])
+    for step in random_steps(random.Random(0)):
+        queries = torch.randn(len(step.slots), 4, 16).to(kernels.dtype)
+        got = kernels.plan_attention(step, 30)(queries.to(device), cache.to(device), sinks.to(device))
+        expected = attend_row_by_row(step, 30, queries, cache, sinks=sinks)
+        torch.testing.assert_close(got.cpu().double(), expected, atol=tolerance, rtol=0)
+
+    def exact(blocks, exponents):
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()
+        codes = torch.stack([blocks % 16, blocks // 16], -1).flatten(2).long()
+        return (torch.cat([magnitudes, -magnitudes])[codes] * 2.0 ** (exponents[..., None] - 127.0)).flatten(1)
+
+    # These weights are large enough that a third of the sums pass the gate's limit.
+    stored = [
+        (torch.randint(256, (outputs, 2, 16), dtype=torch.uint8), torch.randint(124, 127, (outputs, 2)).byte())
+        for outputs in (128, 64)
+    ]
+    biases = ExpertBiases(*(torch.randn(1, outputs).to(kernels.dtype) for outputs in (128, 64)))
+    inputs = torch.randn(40, 64).to(kernels.dtype)
+    gates, ups = (inputs.double() @ exact(*stored[0]).T + biases.gate_up).chunk(2, 1)
+    gates = gates.clamp(max=7)
+    expected = (gates * (1.702 * gates).sigmoid() * (ups.clamp(-7, 7) + 1)) @ exact(*stored[1]).T + biases.down
+    matrices = tuple(mxfp4_matrix(*parts).to(device) for parts in stored)
+    mix = kernels.experts([matrices], ExpertBiases(*(bias.to(device) for bias in biases)))
+    got = mix(inputs.to(device), torch.zeros(40, 1, dtype=torch.int64, device=device), torch.ones(40, 1, device=device))
+    assert (got.cpu() - expected).norm() <= tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(("variant", "dtype"), [*NATIVE, ("plain", torch.float32)])
+def test_the_kernels_of_gpt_oss(variant, dtype):
+    clamped = Nonlinearities(is_clamped=True)
+    if variant == "plain":
+        assert_gpt_oss_kernels_are_right(PlainKernels(CPU, dtype, clamped))
+    else:
+        assert_gpt_oss_kernels_are_right(native.NativeKernels(variant, native.library_path(variant), dtype, clamped))
 
 
 def flash_stand_in(

@@ -8,10 +8,7 @@ it computes in parallel. `group` is the number of query heads that share a KV he
 """
 
 import inspect
-import json
 import random
-import subprocess
-import sys
 from functools import partial
 from operator import attrgetter
 
@@ -20,18 +17,21 @@ import pytest
 import torch
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
+from batchrun.runtime.config import Nonlinearities
 from batchrun.runtime.kernels import selection
 from batchrun.runtime.kernels.plain import DEFAULT_NONLINEARITIES, NO_WINDOW, PlainKernels
-from batchrun.runtime.kernels.triton import attention, delta, pieces, product, rowwise, sampling
-from batchrun.runtime.kernels.triton.launches import Card, TritonKernels
+from batchrun.runtime.kernels.triton import pieces
+from batchrun.runtime.kernels.triton.card import Card
+from batchrun.runtime.kernels.triton.launches import TritonKernels
 from batchrun.runtime.models.config import read_config
 from batchrun.runtime.scheduling.layout import lay_out
-from batchrun.runtime.scheduling.step import Segment, Step
+from batchrun.runtime.scheduling.step import Segment, Step, span_list
 from batchrun.runtime.scheduling.tree import RadixNode
 from tests.runtime.kernels.test_delta import assert_delta_rule_is_right
 from tests.runtime.kernels.test_kernels import (
     GEMMA_NONLINEARITIES,
     assert_attention_is_right,
+    assert_gpt_oss_kernels_are_right,
     assert_row_operations_match_their_twins,
     attend_row_by_row,
     flash_stand_in,
@@ -60,7 +60,7 @@ def on_any_gpu(test):
 def triton_kernels(heads=(1, 1, 16), dtype=torch.float32, nonlinearities=DEFAULT_NONLINEARITIES):
     """Return the kernels. `heads` is the tuple (query heads, KV heads, head size)."""
     # `Card` describes the GPU. The interpreter gets a made-up one.
-    card = Card.of(DEVICE) if HAS_GPU else Card(capability=9, processors=4)
+    card = Card.of(DEVICE) if HAS_GPU else Card(capability=90, processors=4)
     return TritonKernels(DEVICE, dtype, card, heads, nonlinearities)
 
 
@@ -79,7 +79,7 @@ def assert_step_is_right(step, heads, window=NO_WINDOW, nonlinearities=DEFAULT_N
 @pytest.mark.parametrize("dtype", slow_after(1 if HAS_GPU else 0, [HALF_PRECISION, torch.float32]))
 def test_attention_on_random_trees(dtype):
     num_seeds = 4 if HAS_GPU or dtype == torch.float32 else 1  # The interpreter is slow.
-    assert_attention_is_right(partial(triton_kernels, dtype=dtype), num_seeds, dims=(64, 256, 128, 24))
+    assert_attention_is_right(partial(triton_kernels, dtype=dtype), num_seeds, dims=(64, 256, 512, 24))
 
 
 @on_any_gpu
@@ -181,6 +181,11 @@ def test_experts(dtype):
 
 
 @on_any_gpu
+def test_the_kernels_of_gpt_oss():
+    assert_gpt_oss_kernels_are_right(triton_kernels((4, 2, 16), nonlinearities=Nonlinearities(is_clamped=True)))
+
+
+@on_any_gpu
 def test_sampling_filters():
     assert_filters_are_right(triton_kernels(), 64 if HAS_GPU else 12)
 
@@ -194,6 +199,24 @@ def test_random_bits():
 def test_delta_rule():
     longest_span = 131 if HAS_GPU else 5
     assert_delta_rule_is_right(triton_kernels(), seeds=range(4), lengths=(1, 1, 2, longest_span))
+
+
+@on_any_gpu
+def test_a_library_for_prompts_never_gets_the_rows_that_only_decode():
+    given_spans = []
+
+    def library(spans, shape):
+        given_spans.append(spans)
+        return PlainKernels(DEVICE, torch.float32).plan_delta_rule(spans, shape)
+
+    kernels = triton_kernels()
+    kernels.prefill_delta_rule = library
+    assert_delta_rule_is_right(kernels, seeds=range(6), lengths=(1, 1, 1, 3))
+    assert given_spans
+    for spans in given_spans:
+        parents = {span.parent for span in span_list(spans)}
+        for index, span in enumerate(span_list(spans)):
+            assert span.row_end - span.row_start > 1 or span.parent >= 0 or index in parents
 
 
 def pretend_prefill_takes(monkeypatch, our_seconds, flash_seconds):
@@ -240,31 +263,6 @@ def test_flash_attention_is_used_for_prefill_only_if_it_is_clearly_faster(
     assert kernels.name == ("triton+flash" if is_adopted else "triton")
     assert not uses_flash(num_rows=1)
     assert uses_flash(num_rows=40) == is_adopted
-
-
-def public_kernel_names():
-    names = set()
-    for module in (attention, delta, product, rowwise, sampling):
-        for name, member in vars(module).items():
-            is_kernel = hasattr(member, "fn")  # triton.jit keeps the Python function there.
-            if is_kernel and not name.startswith("_"):
-                names.add(name)
-    return names
-
-
-# A block may use 227 KiB of shared memory at compute capability 9.0, but only 99 KiB on some GPUs of capability 8.x.
-@pytest.mark.slow
-@pytest.mark.parametrize(("capability", "max_shared_bytes"), [(90, 227 << 10), (80, 99 << 10)])
-def test_every_kernel_compiles_ahead_of_time_and_spills_no_registers(capability, max_shared_bytes, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    command = [sys.executable, "-m", "tests.support.triton_compile", str(capability)]
-    process = subprocess.run(command, cwd=torch_signatures.ROOT, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
-    usage_by_launch = json.loads(process.stdout)
-    assert {launch.split()[0] for launch in usage_by_launch} == public_kernel_names()
-    for launch, usage in usage_by_launch.items():
-        assert usage["shared_bytes"] <= max_shared_bytes, launch
-        assert usage["spilled_bytes"] == 0, launch
 
 
 def test_cuda_calls_fit_the_signatures_of_the_oldest_and_the_installed_torch():

@@ -82,15 +82,14 @@ class VllmBackend:
             "transformers": version("transformers"),
         }
 
-    def add(self, name: str, token_ids: list[int], settings: dict[str, Any]) -> None:
+    def add(self, name: str, token_ids: list[int], settings: dict[str, Any], is_watched: bool) -> None:
         sampling = self._vllm.sampling_params
         arguments = {key: value for key, value in settings.items() if key != "grammar"}
         if "grammar" in settings:
             arguments["structured_outputs"] = sampling.StructuredOutputsParams(grammar=settings["grammar"])
+        output_kind = sampling.RequestOutputKind.DELTA if is_watched else sampling.RequestOutputKind.FINAL_ONLY
         try:
-            params = sampling.SamplingParams(
-                **arguments, detokenize=False, output_kind=sampling.RequestOutputKind.DELTA, skip_clone=True
-            )
+            params = sampling.SamplingParams(**arguments, detokenize=False, output_kind=output_kind, skip_clone=True)
             self._engine.add_request(name, self._vllm.inputs.tokens_input(token_ids), params)
         except self._vllm.exceptions.VLLMClientError as error:
             raise ValueError(one_line(error)) from error

@@ -64,6 +64,11 @@ class Call(ABC):
     # The number of `token_ids` that were generated before a restart, and so do not count as prompt tokens.
     num_written = 0
 
+    @property
+    def is_watched(self) -> bool:
+        """Whether it may end before vLLM ends it, and so needs each step's output and not only the last."""
+        return False
+
     @abstractmethod
     def take(self, output: Output) -> bool:
         """Process an output, and return whether the call is complete. Raise RowError if it can never complete."""
@@ -104,12 +109,19 @@ class Write(Call):
         """Whether the prompt and the reply so far leave no room in vLLM's KV cache."""
         return len(self._prompt_ids) + len(self.generation.token_ids) >= self._max_length
 
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.generation.settings.stop or self._awaits_grammar)
+
+    @property
+    def _awaits_grammar(self) -> bool:
+        """Whether a constraint waits for the end of a thought, when the call restarts with its grammar."""
+        return self.generation.constraint is not None and "grammar" not in self.settings
+
     def take(self, output: Output) -> bool:
         generation = self.generation
         num_logprobs = generation.settings.logprobs
-        # While a constraint waits for the end of a thought, we watch for the moment to restart with its grammar.
-        awaits_grammar = generation.constraint and "grammar" not in self.settings
-        thought = generation.thought if awaits_grammar else None
+        thought = generation.thought if self._awaits_grammar else None
         for position, token in enumerate(output.token_ids):
             # `may_open` means that the tokens so far have not shown whether the reply starts with a thought.
             if thought and thought.may_open and token not in (thought.opening_token, *thought.only_tokens):

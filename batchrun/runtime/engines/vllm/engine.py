@@ -38,8 +38,11 @@ class Backend(Protocol):
     max_length: int  # The longest sequence that vLLM's KV cache can hold.
     max_batch: int  # The maximum number of sequences that vLLM runs at once.
 
-    def add(self, name: str, token_ids: list[int], settings: dict[str, Any]) -> None:
-        """Start a call under a unique name. Raises ValueError if vLLM refuses it."""
+    def add(self, name: str, token_ids: list[int], settings: dict[str, Any], is_watched: bool) -> None:
+        """Start a call under a unique name. Raises ValueError if vLLM refuses it.
+
+        Unless it `is_watched`, it has only one output, at its end, which saves work in every step.
+        """
 
     def abort(self, names: list[str]) -> None:
         """End these calls immediately."""
@@ -150,7 +153,7 @@ class VllmEngine:
         prompt = Prompt(text=None, token_ids=[token, token], max_tokens=1, choice_token_ids=[token])
         (call,) = reading_calls(prompt)
         name = next(self._call_names)
-        self.backend.add(name, call.token_ids, call.settings)
+        self.backend.add(name, call.token_ids, call.settings, call.is_watched)
         is_done = False
         while not is_done:
             is_done = any(call.take(output) for output in self.backend.step() if output.name == name)
@@ -236,7 +239,7 @@ class VllmEngine:
     def _start(self, task: _Task, call: Call) -> None:
         name = next(self._call_names)
         try:
-            self.backend.add(name, call.token_ids, call.settings)
+            self.backend.add(name, call.token_ids, call.settings, call.is_watched)
         except ValueError as error:
             refusal = RowError(ErrorCode.UNSUPPORTED, task.query.input_field, f"vLLM refused it: {error}")
             self._end_call(task, refusal)

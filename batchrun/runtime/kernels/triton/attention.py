@@ -3,7 +3,8 @@
 A row is one token of the forward pass, and a query is one row under one query head. pieces.py cuts the work into
 pieces, each a range of queries against a range of keys in the KV cache. `attend_pieces` computes a partial result (a
 "partial") for each row of each piece, with the log-sum-exp of its scores. `merge_partials` then combines each row's
-partials. A size that ends in _BLOCK is the power of two that Triton works on, and the excess is masked.
+partials. A row that has only one writes it straight to the output, and needs no merging. A size that ends in _BLOCK is
+the power of two that Triton works on, and the excess is masked.
 """
 
 import triton
@@ -73,8 +74,9 @@ def attend_pieces(
     all_values: tl.tensor,  # [kv_heads, num_slots, DIM]
     positions: tl.tensor,  # [rows]
     pieces: tl.tensor,  # [1 + pieces, PIECE_FIELDS]. Row 0 holds the number of pieces.
-    outputs: tl.tensor,  # [partials, HEADS, DIM]
-    log_sums: tl.tensor,  # [partials, HEADS]
+    places: tl.tensor,  # [partials]: where each partial goes in the next two.
+    outputs: tl.tensor,  # [places, HEADS, DIM]
+    log_sums: tl.tensor,  # [places, HEADS]
     num_slots: tl.tensor,
     window: tl.tensor,
     SCALE: tl.constexpr,  # log2(e) / sqrt(DIM), so that the softmax can use exp2.
@@ -99,7 +101,6 @@ def attend_pieces(
         slot = tl.load(piece + 2)
         position = tl.load(piece + 3)
         length = tl.load(piece + 4)
-        partial_shift = tl.load(piece + 5)  # Adding this to a row gives the index of its partial.
 
         # Queries are numbered row * GROUP + (index of the head among those that share this KV head).
         query_number = first_query + tl.arange(0, QUERIES)
@@ -108,6 +109,8 @@ def attend_pieces(
         head = kv_head * GROUP + real_query % GROUP
         query_offsets = (row.to(tl.int64) * HEADS + head)[:, None] * DIM + dims[None, :]
         query = tl.load(queries + query_offsets, (dims < DIM)[None, :], 0.0)
+        partial_shift = tl.load(piece + 5)  # Adding this to a row gives the index of its partial.
+        place = tl.load(places + row + partial_shift)
         cache_offset = (kv_head.to(tl.int64) * num_slots + slot) * DIM
         keys = all_keys + cache_offset
         values = all_values + cache_offset
@@ -165,7 +168,7 @@ def attend_pieces(
 
         # Avoid dividing by zero for a query that saw no key. Its peak is still NO_SCORE, so the merge ignores it.
         total = tl.where(total == 0, 1.0, total)
-        partial = (row + partial_shift).to(tl.int64) * HEADS + head
+        partial = place.to(tl.int64) * HEADS + head
         tl.store(log_sums + partial, (peak + tl.log2(total)) * LN_2, query_number < end_query)
         tl.store(
             outputs + partial[:, None] * DIM + dims[None, :],
@@ -180,7 +183,10 @@ def merge_partials(
     log_sums: tl.tensor,  # [partials, HEADS]
     bounds: tl.tensor,  # [rows + 1]
     order: tl.tensor,  # [partials]
-    merged: tl.tensor,  # [rows, HEADS, DIM]
+    sinks: tl.tensor,  # [HEADS]
+    merged: tl.tensor,  # [rows, HEADS, DIM]. It may be the start of `outputs`.
+    HAS_SINKS: tl.constexpr,
+    SKIPS_SOLE: tl.constexpr,  # Whether a row with one partial already has it in `merged`.
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     DIM: tl.constexpr,
@@ -195,10 +201,18 @@ def merge_partials(
     dims = tl.arange(0, DIM_BLOCK)
     offsets = heads[:, None] * DIM + dims[None, :]
     is_real = (heads < HEADS)[:, None] & (dims < DIM)[None, :]
+    first_index = tl.load(bounds + row)
+    end_index = tl.load(bounds + row + 1)
+    if SKIPS_SOLE:  # noqa: SIM102  Triton decides the outer condition when it compiles.
+        if end_index - first_index == 1:
+            return
     peak = tl.full([HEAD_BLOCK], NO_SCORE, tl.float32)
     total = tl.zeros([HEAD_BLOCK], tl.float32)
+    if HAS_SINKS:  # A sink is like a partial whose output is zero.
+        peak = tl.load(sinks + heads, heads < HEADS, 0.0)
+        total += 1.0
     output = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
-    for index in range(tl.load(bounds + row), tl.load(bounds + row + 1)):
+    for index in range(first_index, end_index):
         first_head = tl.load(order + index).to(tl.int64) * HEADS
         log_sum = tl.load(log_sums + first_head + heads, heads < HEADS, 0.0)
         new_peak = tl.maximum(peak, log_sum)

@@ -7,61 +7,126 @@ inputs. stack.py launches the kernel.
 import triton
 import triton.language as tl
 
-# An FP8 number (E4M3) has a sign bit, 4 bits of exponent with a bias of 7, and 3 bits of mantissa.
-FP8_MAGNITUDE_BITS = tl.constexpr(0x7F)
-FP8_SHIFT_TO_FP32 = tl.constexpr(23 - 3)  # This shift aligns the 3 mantissa bits with the top of fp32's 23.
-FP8_BIAS_TO_FP32 = tl.constexpr((127 - 7) << 23)  # Adding it corrects the exponent's bias.
-FP8_SMALLEST_NORMAL = tl.constexpr(2.0**-6)
+# A small float becomes an fp32 if its sign, exponent and mantissa are moved to their places there. A signed shift does
+# that, and these masks then clear the copies of the sign. They are written as negative numbers to stay signed.
+FP8_IN_FP32 = tl.constexpr(0x87F00000 - (1 << 32))
+FP4_IN_FP32 = tl.constexpr(0x81C00000 - (1 << 32))
+# The result is too small by the difference between the two biases of the exponent, which these factors undo.
+FP8_FACTOR = tl.constexpr(2.0 ** (127 - 7))
+FP4_FACTOR = tl.constexpr(2.0 ** (127 - 1))
+# Programs go through this many tiles of rows before they move on to the next outputs. Those that run at one time then
+# share both their inputs and their weights, which stay in the L2 cache.
+TILES_PER_BAND = tl.constexpr(8)
+
+
+@triton.jit
+def _load(pointers: tl.tensor, columns: tl.tensor, END: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Load a block of BLOCK columns. A mask costs instructions, so it is used only if a block can pass the END."""
+    return tl.load(pointers + columns) if END % BLOCK == 0 else tl.load(pointers + columns, columns < END, 0)
 
 
 @triton.jit
 def _load_values(
-    codes: tl.tensor,
-    in_bounds: tl.tensor,
+    all_codes: tl.tensor,
+    weight_rows: tl.tensor,
     start: tl.tensor,
     DEPTH: tl.constexpr,
     STEP: tl.constexpr,
     CODE: tl.constexpr,
 ) -> tl.tensor:
-    """Load the unscaled weights [outputs, STEP] from input `start` on. `codes` points to each output's first code."""
-    if CODE == "int4":
+    """Load the unscaled weights [outputs, STEP] from input `start` on. `weight_rows` is [outputs, 1]."""
+    if CODE == "int4" or CODE == "fp4":
         columns = start // 2 + tl.arange(0, STEP // 2)[None, :]
-        packed = tl.load(codes + columns, in_bounds & (columns < DEPTH // 2), 0).to(tl.int32)
-        nibbles = tl.interleave(packed & 0xF, packed >> 4)  # A byte holds two codes, the first in its low half.
-        values = ((nibbles ^ 8) - 8).to(tl.float32)  # This extends the sign: 8 to 15 become -8 to -1.
+        packed = _load(all_codes + weight_rows * (DEPTH // 2), columns, DEPTH // 2, STEP // 2)
+        # A byte holds two codes, the first in its low half.
+        if CODE == "int4":
+            signed = packed.to(tl.int8, bitcast=True)
+            values = tl.interleave((signed << 4) >> 4, signed >> 4)  # A signed shift extends the sign.
+        else:
+            wide = packed.to(tl.int32)
+            in_top_bits = tl.interleave(wide << 28, wide << 24)
+            values = ((in_top_bits >> 6) & FP4_IN_FP32).to(tl.float32, bitcast=True) * FP4_FACTOR
     else:
         columns = start + tl.arange(0, STEP)[None, :]
-        values = tl.load(codes + columns, in_bounds & (columns < DEPTH), 0)
-        if CODE == "fp8":  # Decode the bits by hand, as csrc/codes.h does, since GPUs before Ada lack FP8.
-            magnitude_bits = values.to(tl.int32) & FP8_MAGNITUDE_BITS
-            fp32_bits = (magnitude_bits << FP8_SHIFT_TO_FP32) + FP8_BIAS_TO_FP32
-            as_normal = fp32_bits.to(tl.float32, bitcast=True)
-            # An exponent of 0 marks a subnormal number, which has no implicit leading 1. This formula gives its value.
-            # It is below `as_normal` only for that exponent, so the minimum of the two is always the right one.
-            as_subnormal = 2 * as_normal - FP8_SMALLEST_NORMAL
-            is_negative = values > FP8_MAGNITUDE_BITS
-            values = tl.minimum(as_normal, as_subnormal) * tl.where(is_negative, -1.0, 1.0)
+        values = _load(all_codes + weight_rows * DEPTH, columns, DEPTH, STEP)
+        if CODE == "fp8":
+            values = values.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        if CODE == "fp8 bits":  # GPUs before Ada cannot convert FP8.
+            in_top_bits = values.to(tl.int32) << 24
+            values = ((in_top_bits >> 4) & FP8_IN_FP32).to(tl.float32, bitcast=True) * FP8_FACTOR
     return values
 
 
-@triton.jit(do_not_specialize=["num_pairs"])
+@triton.jit
+def _load_weights(
+    all_codes: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    weight_rows: tl.tensor,
+    start: tl.tensor,
+    DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    HAS_OFFSETS: tl.constexpr,
+) -> tl.tensor:
+    """Load the weights [outputs, STEP] from input `start` on. They are unscaled if GROUP is 0."""
+    weights = _load_values(all_codes, weight_rows, start, DEPTH, STEP, CODE)
+    if GROUP:
+        # stack.py chooses STEP so that all the inputs of one step are in the same group.
+        group = weight_rows * ((DEPTH + GROUP - 1) // GROUP) + start // GROUP
+        weights = weights.to(tl.float32) * tl.load(scales + group)
+        if HAS_OFFSETS:
+            weights += tl.load(offsets + group)
+    return weights
+
+
+@triton.jit(do_not_specialize=["first_output", "end_output"])
+def widen(
+    all_codes: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    dense: tl.tensor,  # [end_output - first_output, DEPTH]
+    first_output: tl.tensor,
+    end_output: tl.tensor,
+    DEPTH: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    HAS_OFFSETS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Write some rows of a quantised matrix as dense weights, for cuBLAS. Each program writes OUTPUTS by STEP."""
+    outputs = first_output + tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    weight_rows = tl.minimum(outputs, end_output - 1).to(tl.int64)
+    start = tl.program_id(0) * STEP
+    weights = _load_weights(all_codes, scales, offsets, weight_rows, start, DEPTH, STEP, CODE, GROUP, HAS_OFFSETS)
+    columns = start + tl.arange(0, STEP)[None, :]
+    targets = dense + (weight_rows - first_output) * DEPTH + columns
+    tl.store(targets, weights.to(dense.dtype.element_ty), (outputs < end_output) & (columns < DEPTH))
+
+
+@triton.jit(do_not_specialize=["num_pairs", "num_tiles", "pairs_per_input"])
 def multiply(
-    inputs: tl.tensor,  # [num_pairs / PAIRS_PER_INPUT, DEPTH]
-    all_codes: tl.tensor,  # [matrices * WIDTH, DEPTH], or half as long for int4.
+    inputs: tl.tensor,  # [num_pairs / pairs_per_input, DEPTH]
+    all_codes: tl.tensor,  # [matrices * WIDTH, DEPTH], or half as long with 4 bits.
     scales: tl.tensor,  # [matrices * WIDTH, groups]
     offsets: tl.tensor,  # The same shape as `scales`.
+    biases: tl.tensor,  # [matrices * WIDTH]
     output: tl.tensor,  # [num_pairs, WIDTH]
     order: tl.tensor,  # [num_pairs]
     bounds: tl.tensor,  # [EXPERTS + 1]
     num_pairs: tl.tensor,
+    num_tiles: tl.tensor,  # The most tiles of rows that these pairs can need.
+    pairs_per_input: tl.tensor,  # The number of consecutive pairs that read the same row of `inputs`.
     EXPERTS: tl.constexpr,  # 0 for a single matrix, which reads neither `order` nor `bounds`.
     EXPERT_BLOCK: tl.constexpr,  # The number of matrices, rounded up to a power of two.
-    PAIRS_PER_INPUT: tl.constexpr,  # The number of consecutive pairs that read the same row of `inputs`.
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
-    CODE: tl.constexpr,  # "dense", "int4", "int8" or "fp8".
+    CODE: tl.constexpr,  # "dense", "int4", "int8", "fp4", "fp8" or "fp8 bits".
     GROUP: tl.constexpr,  # The number of inputs that share a scale, or 0 if scaling can wait until after the sum.
     HAS_OFFSETS: tl.constexpr,
+    HAS_BIASES: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,  # The number of inputs per loop iteration.
@@ -72,8 +137,12 @@ def multiply(
     With no experts, a pair is just a token. Programs past the last tile do nothing, so the grid can be sized for the
     worst case without knowing the routing.
     """
-    tile = tl.program_id(0)
-    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    programs_per_band = TILES_PER_BAND * ((WIDTH + OUTPUTS - 1) // OUTPUTS)
+    first_tile = tl.program_id(0) // programs_per_band * TILES_PER_BAND
+    band_tiles = tl.minimum(num_tiles - first_tile, TILES_PER_BAND)
+    program_in_band = tl.program_id(0) % programs_per_band
+    tile = first_tile + program_in_band % band_tiles
+    outputs = program_in_band // band_tiles * OUTPUTS + tl.arange(0, OUTPUTS)
     if EXPERTS:
         # Tiles are numbered expert by expert. This finds the tile's expert, and its range of indices into `order`.
         experts = tl.arange(0, EXPERT_BLOCK)
@@ -96,23 +165,18 @@ def multiply(
         pairs = tl.minimum(indices, end_index - 1).to(tl.int64)  # Padding repeats the last pair.
         if EXPERTS:
             pairs = tl.load(order + pairs)
-        input_rows = inputs + (pairs // PAIRS_PER_INPUT)[:, None] * DEPTH
-        in_bounds = (outputs < WIDTH)[:, None]
-        weight_rows = (expert * WIDTH + outputs).to(tl.int64)[:, None]
-        codes = all_codes + weight_rows * (DEPTH // 2 if CODE == "int4" else DEPTH)
+        input_rows = inputs + (pairs // pairs_per_input)[:, None] * DEPTH
+        weight_rows = (expert * WIDTH + tl.minimum(outputs, WIDTH - 1)).to(tl.int64)[:, None]
         sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
         for start in range(0, DEPTH, STEP):
-            columns = start + tl.arange(0, STEP)[None, :]
-            input_block = tl.load(input_rows + columns, columns < DEPTH, 0.0)
-            weights = _load_values(codes, in_bounds, start, DEPTH, STEP, CODE)
-            if GROUP:
-                # stack.py chooses STEP so that all the inputs of one iteration are in the same group.
-                group = weight_rows * ((DEPTH + GROUP - 1) // GROUP) + start // GROUP
-                weights = weights.to(tl.float32) * tl.load(scales + group, in_bounds, 0.0)
-                if HAS_OFFSETS:
-                    weights += tl.load(offsets + group, in_bounds, 0.0)
+            input_block = _load(input_rows, start + tl.arange(0, STEP)[None, :], DEPTH, STEP)
+            weights = _load_weights(
+                all_codes, scales, offsets, weight_rows, start, DEPTH, STEP, CODE, GROUP, HAS_OFFSETS
+            )
             sums = tl.dot(input_block, tl.trans(weights.to(input_block.dtype)), sums, input_precision="ieee")
         if CODE != "dense" and not GROUP:  # The weights are quantised with one scale per output.
-            sums *= tl.trans(tl.load(scales + weight_rows, in_bounds, 0.0))
+            sums *= tl.trans(tl.load(scales + weight_rows))
+        if HAS_BIASES:
+            sums += tl.trans(tl.load(biases + weight_rows)).to(tl.float32)
         store_mask = (indices < end_index)[:, None] & (outputs < WIDTH)[None, :]
         tl.store(output + pairs[:, None] * WIDTH + outputs[None, :], sums.to(output.dtype.element_ty), store_mask)

@@ -7,6 +7,10 @@ named BLOCK or ..._BLOCK may overshoot the real ones, and the excess is masked.
 import triton
 import triton.language as tl
 
+from batchrun.runtime.config import CLAMPED_GATE_LIMIT, CLAMPED_GATE_SLOPE
+
+GATE_LIMIT = tl.constexpr(CLAMPED_GATE_LIMIT)
+GATE_SLOPE = tl.constexpr(CLAMPED_GATE_SLOPE)
 # GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
 GELU_LINEAR = tl.constexpr(1.595769122)
 GELU_CUBIC = tl.constexpr(0.07135481627)
@@ -39,15 +43,26 @@ def add_and_norm(
 
 
 @triton.jit
-def gate(gate_up: tl.tensor, output: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, IS_GELU: tl.constexpr) -> None:
+def gate(
+    gate_up: tl.tensor,
+    output: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    IS_GELU: tl.constexpr,
+    IS_CLAMPED: tl.constexpr,
+) -> None:
     """Write activation(gate) * up, from gate_up [rows, 2 * SIZE]. Each program handles BLOCK columns of one row."""
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row_start = tl.program_id(0).to(tl.int64) * SIZE
     in_bounds = columns < SIZE
     gates = tl.load(gate_up + 2 * row_start + columns, in_bounds, 0.0).to(tl.float32)
     ups = tl.load(gate_up + 2 * row_start + SIZE + columns, in_bounds, 0.0).to(tl.float32)
-    # GELU and SiLU are both x * sigmoid(...), and differ only in the sigmoid's input.
+    # Every activation is x * sigmoid(...), and they differ only in the sigmoid's input.
     sigmoid_inputs = gates * (GELU_LINEAR + GELU_CUBIC * gates * gates) if IS_GELU else gates
+    if IS_CLAMPED:
+        gates = tl.minimum(gates, GATE_LIMIT, tl.PropagateNan.ALL)
+        ups = tl.clamp(ups, -GATE_LIMIT, GATE_LIMIT, tl.PropagateNan.ALL) + 1
+        sigmoid_inputs = GATE_SLOPE * gates
     activations = gates * tl.sigmoid(sigmoid_inputs)
     tl.store(output + row_start + columns, (activations * ups).to(output.dtype.element_ty), in_bounds)
 

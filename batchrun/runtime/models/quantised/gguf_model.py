@@ -1,22 +1,20 @@
 """Translates a GGUF file's metadata and tensor names into the config and the names that transformers uses."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from batchrun.checkpoints.gguf_file import Entry, GgufCheckpoint
-from batchrun.runtime.kernels.quantised import Quantised
+from batchrun.runtime.models.quantised.gguf_architectures import ARCHITECTURES, DEFAULT_ROPE_THETA, Architecture, Stored
 from batchrun.runtime.models.quantised.gguf_tensors import BLOCK_TYPES, FLOAT_TYPES, read_tensor
 from batchrun.runtime.models.weights import Sources
 
 _ROPE_DIVISORS = "rope_freqs.weight"
-_DEFAULT_ROPE_THETA = 10000.0
 
-# These four tables map GGUF's names to those of transformers.
-_MODEL_TYPES_WITH_EXPERTS = {"llama": "mixtral", "qwen3moe": "qwen3_moe"}
+# These three tables map GGUF's names to those of transformers. gguf_architectures.py adds to them.
 _CONFIG_OPTIONS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -65,7 +63,11 @@ _KEYS_EQUAL_TO_HEAD_DIM = ("attention.value_length", "rope.dimension_count")  # 
 
 def written_config(checkpoint: GgufCheckpoint) -> dict[str, Any]:
     """Return the equivalent of config.json. Raise ValueError for unsupported tensor types or options."""
-    architecture = checkpoint.metadata["general.architecture"]
+    return _translated(checkpoint).config
+
+
+def _translated(checkpoint: GgufCheckpoint) -> Architecture:
+    """Return the file's architecture, with its config."""
     entries = checkpoint.entries
     supported_types = [*FLOAT_TYPES, *BLOCK_TYPES]
     for name, entry in entries.items():
@@ -74,7 +76,7 @@ def written_config(checkpoint: GgufCheckpoint) -> dict[str, Any]:
                 f"{name} is of type {entry.kind}, which is not supported, only {', '.join(supported_types)}"
             )
 
-    prefix = f"{architecture}."
+    prefix = f"{checkpoint.architecture}."
     # Options are popped as they are translated. A value of 0, false or "" counts as unset.
     remaining = {
         key.removeprefix(prefix): value
@@ -84,24 +86,29 @@ def written_config(checkpoint: GgufCheckpoint) -> dict[str, Any]:
     config = {name: remaining.pop(key) for key, name in _CONFIG_OPTIONS.items() if key in remaining}
     rope = {name: remaining.pop(key) for key, name in _ROPE_OPTIONS.items() if key in remaining}
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    config["num_hidden_layers"] -= remaining.pop("nextn_predict_layers", 0)  # They predict tokens after the next.
+    rope.setdefault("rope_type", "linear" if "factor" in rope else "default")
+    if rope["rope_type"] == "none":
+        rope["rope_type"] = "default"
+    architecture = ARCHITECTURES[checkpoint.architecture](checkpoint, config)
+    model_type_with_experts = architecture.model_type_with_experts if "num_local_experts" in config else None
+    config |= {
+        "model_type": model_type_with_experts or architecture.model_type or checkpoint.architecture,
+        "vocab_size": entries["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in entries,
+        "rope_parameters": {"rope_theta": DEFAULT_ROPE_THETA} | rope,
+        "norm_topk_prob": True,
+    }
+    try:
+        architecture.complete_config(remaining)
+    except KeyError as error:
+        raise ValueError(f"it lacks {error.args[0]}") from error
+
     for key, value in remaining.items():
         is_implied = key in _KEYS_EQUAL_TO_HEAD_DIM and value == config["head_dim"]
         if not is_implied and key not in _HARMLESS_KEYS:
             raise ValueError(f"it sets {prefix}{key} to {value!s:.60}, which batchrun does not support")
-
-    rope.setdefault("rope_type", "linear" if "factor" in rope else "default")
-    if rope["rope_type"] == "none":
-        rope["rope_type"] = "default"
-    model_type = architecture
-    if "num_local_experts" in config:
-        model_type = _MODEL_TYPES_WITH_EXPERTS.get(architecture, architecture)
-    return config | {
-        "model_type": model_type,
-        "vocab_size": entries["token_embd.weight"].shape[0],
-        "tie_word_embeddings": "output.weight" not in entries,
-        "rope_parameters": {"rope_theta": _DEFAULT_ROPE_THETA} | rope,
-        "norm_topk_prob": True,
-    }
+    return architecture
 
 
 def is_quantised(checkpoint: GgufCheckpoint) -> bool:
@@ -116,41 +123,56 @@ def rope_divisors(checkpoint: GgufCheckpoint) -> Tensor | float:
 
 def gguf_sources(checkpoint: GgufCheckpoint) -> Sources:
     """Return a dict from each weight's name in transformers to a function that reads the weight."""
-    head_dim = written_config(checkpoint)["head_dim"]
-    is_llama = checkpoint.metadata["general.architecture"] == "llama"
+    architecture = _translated(checkpoint)
+
+    def read(name: str, entry: Entry) -> Stored:
+        return architecture.restored(name, read_tensor(checkpoint, entry))
+
     sources: Sources = {}
     for gguf_name, gguf_entry in checkpoint.entries.items():
-        if gguf_name == _ROPE_DIVISORS:
+        # A layer's tensor is named like "blk.3.attn_q.weight", and any other like "output.weight".
+        in_layer = re.fullmatch(r"blk\.(\d+)\.(.*)", gguf_name)
+        is_past_last_layer = in_layer and int(in_layer[1]) in _prediction_layers(architecture)
+        if gguf_name in architecture.config_tensors or is_past_last_layer:
             continue
-        for name, entry in _renamed(gguf_name, gguf_entry):
-            if is_llama and (".q_proj." in name or ".k_proj." in name):
-                sources[name] = partial(_read_interleaved, checkpoint, entry, head_dim)
-            else:
-                sources[name] = partial(read_tensor, checkpoint, entry)
+        prefix = f"model.layers.{in_layer[1]}." if in_layer else ""
+        for name, entry in _renamed(architecture, in_layer[2] if in_layer else gguf_name, gguf_entry):
+            sources[prefix + name] = partial(read, prefix + name, entry)
     return sources
 
 
-def _read_interleaved(checkpoint: GgufCheckpoint, entry: Entry, head_dim: int) -> Tensor | Quantised:
-    """Read a Llama's q_proj or k_proj, and undo the GGUF converter's reordering of each head's outputs.
-
-    RoPE in llama.cpp pairs dimension 2i with 2i + 1, whereas transformers pairs i with i + head_dim / 2.
-    """
-    tensor = read_tensor(checkpoint, entry)
-    neighbours = torch.arange(len(tensor)).view(-1, head_dim // 2, 2)
-    return tensor[neighbours.mT.flatten()]  # Within each head: the even rows, then the odd rows.
+def _prediction_layers(architecture: Architecture) -> range:
+    """Return the layers that only predict tokens after the next."""
+    checkpoint = architecture.checkpoint
+    return range(
+        architecture.config["num_hidden_layers"], checkpoint.metadata[f"{checkpoint.architecture}.block_count"]
+    )
 
 
-def _renamed(gguf_name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
-    """Yield a tensor's name in transformers, with its entry. A stack of experts yields one matrix for each expert."""
-    # "blk.3.attn_q.weight" splits into the block ["blk", "3"], a module and a suffix. "output.weight" has no block.
-    components = gguf_name.split(".") if "." in gguf_name else [gguf_name, ""]
-    *block, module, suffix = components
-    layer = ["model.layers", *block[1:]] if block else []
-    name = ".".join([*layer, _MODULES.get(module, module), suffix])
-    if "{}" not in name:  # Only a stack of experts has braces, which stand for the expert's index.
-        yield name, entry
+def _renamed(architecture: Architecture, gguf_name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
+    """Yield the name in transformers and the entry of each tensor that a stored one holds, such as each expert's."""
+    if gguf_name in architecture.tensors:
+        yield architecture.tensors[gguf_name], entry
         return
-    num_experts = entry.shape[0]
-    size = entry.size // num_experts
-    for index in range(num_experts):
-        yield name.format(index), Entry(entry.kind, entry.shape[1:], entry.offset + index * size, size)
+    module, _, suffix = gguf_name.partition(".")
+    modules = _MODULES | architecture.modules
+    matrices = [entry]
+    if module.endswith("_exps") and suffix == "weight":
+        num_experts = entry.shape[0]
+        size = entry.size // num_experts
+        matrices = [
+            Entry(entry.kind, entry.shape[1:], entry.offset + index * size, size) for index in range(num_experts)
+        ]
+
+    for expert, matrix in enumerate(matrices):
+        num_outputs, *row_shape = matrix.shape
+        if module == "ffn_gate_up_exps":
+            parts = {"ffn_gate_exps": num_outputs // 2, "ffn_up_exps": num_outputs // 2}
+        else:
+            parts = architecture.parts_of(module, num_outputs)
+        offset = matrix.offset
+        for part, part_outputs in parts.items():
+            size = matrix.size // num_outputs * part_outputs
+            name = modules.get(part, part).replace("{}", str(expert))  # Only the experts' names have braces.
+            yield f"{name}.{suffix}", Entry(matrix.kind, (part_outputs, *row_shape), offset, size)
+            offset += size

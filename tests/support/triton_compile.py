@@ -111,7 +111,7 @@ def compile_products(card):
                 stack.multiply(inputs, way, routes)
                 if card.is_hopper:  # The same loop without widening shows how many instructions that takes.
                     dense = stack_of(card, shape)
-                    dense._step = stack._step
+                    dense._step = max(stack._step, 32)  # With 16, a dense loop compiles badly.
                     dense.multiply(inputs, way, routes)
 
 

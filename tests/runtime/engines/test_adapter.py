@@ -66,11 +66,19 @@ def test_what_cannot_be_answered_is_an_error_and_the_rest_go_on(engine):
     assert answer.generated_tokens == 2
 
 
+def test_only_a_call_that_may_end_early_gets_each_steps_output(engine):
+    engine.submit(0, ("a", None), ask("the", max_tokens=9))
+    engine.submit(1, ("b", None), ask("the", max_tokens=9, stop=("never",)))
+    engine.step()
+    assert [len(engine.written_so_far(request_id).token_ids) for request_id in (0, 1)] == [0, 1]
+    engine.drop_all()
+
+
 def test_an_interrupt_aborts_every_request_and_leaves_the_engine_usable(engine):
     for request_id, query in enumerate(every_kind()):
         engine.submit(request_id, ("a", None), query)
     engine.step()
-    assert len(engine.written_so_far(0).token_ids) == 1
+    assert engine.backend.running
 
     engine.drop_all()
     assert engine.is_idle

@@ -55,13 +55,16 @@ def test_no_product_of_a_prefill_compiles_to_more_widening_than_its_tensor_cores
     assert {record["constants"]["CODE"] for record in prefills} == {"dense", "int4", "int8", "fp4", "fp8"}
 
     def shape_of(record):
-        return tuple(record["constants"][name] for name in ("EXPERTS", "WIDTH", "ROWS", "OUTPUTS", "STEP"))
+        *tile, step = (record["constants"][name] for name in ("EXPERTS", "WIDTH", "ROWS", "OUTPUTS", "STEP"))
+        return *tile, max(step, 32)
 
-    def cycles_to_issue(record):
-        return record["loop_instructions"] * record["warps"] / WARP_INSTRUCTIONS_PER_CYCLE
+    def issue_cycles_per_tensor_cycle(record):
+        constants = record["constants"]
+        tensor_cycles = constants["ROWS"] * constants["OUTPUTS"] * constants["STEP"] / MULTIPLY_ADDS_PER_CYCLE
+        return record["loop_instructions"] * record["warps"] / WARP_INSTRUCTIONS_PER_CYCLE / tensor_cycles
 
     dense = {shape_of(record): record for record in prefills if record["constants"]["CODE"] == "dense"}
     for record in prefills:
-        _, _, rows, outputs, step = shape_of(record)
-        widening_cycles = cycles_to_issue(record) - cycles_to_issue(dense[shape_of(record)])
-        assert widening_cycles <= rows * outputs * step / MULTIPLY_ADDS_PER_CYCLE, record
+        without_widening = issue_cycles_per_tensor_cycle(dense[shape_of(record)])
+        assert without_widening <= 1
+        assert issue_cycles_per_tensor_cycle(record) - without_widening <= 1, record

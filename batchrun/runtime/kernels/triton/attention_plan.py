@@ -20,7 +20,7 @@ from batchrun.runtime.config import Heads
 from batchrun.runtime.kernels.merge import max_partials_in_graph
 from batchrun.runtime.kernels.plain import Attention
 from batchrun.runtime.kernels.triton import attention, pieces
-from batchrun.runtime.kernels.triton.card import Card
+from batchrun.runtime.kernels.triton.card import MAX_REGISTERS, Card
 from batchrun.runtime.scheduling.step import Step
 from batchrun.runtime.transfers import Tables
 
@@ -51,11 +51,13 @@ def wide_tilings(card: Card, dim: int, dtype: torch.dtype) -> list[AttentionTili
         smaller = AttentionTiling(queries=64, keys=32, warps=8, stages=2)
         return [smaller._replace(queries=128), smaller] if card.is_hopper else [smaller]
     stages = 3 if card.is_hopper else 2
-    return [
-        AttentionTiling(queries=128, keys=64, warps=8, stages=stages),
+    tilings = [
         AttentionTiling(queries=128, keys=32, warps=8, stages=3),
         AttentionTiling(queries=64, keys=64, warps=4, stages=stages),
     ]
+    if card.capability in (80, 90):  # On other cards, this one spills registers.
+        tilings.insert(0, AttentionTiling(queries=128, keys=64, warps=8, stages=stages))
+    return tilings
 
 
 def _narrow_tiling(dim: int, dtype: torch.dtype) -> AttentionTiling:
@@ -166,6 +168,7 @@ class AttentionPlanner:
                     KEYS=tiling.keys,
                     num_warps=tiling.warps,
                     num_stages=tiling.stages,
+                    maxnreg=MAX_REGISTERS,
                 )
             if needs_merging or sinks is not None:
                 merging.into(outputs[:num_rows], outputs, log_sums, sinks)

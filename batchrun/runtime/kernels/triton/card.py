@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+# The registers that one thread may have. Unless it is told so, the assembler sometimes takes fewer and spills.
+MAX_REGISTERS = 255
+
 
 class Card(NamedTuple):
     capability: int  # The compute capability without its dot: 80 is the A100, 89 is Ada, and 90 is Hopper.

@@ -14,6 +14,7 @@ from triton import cdiv, next_power_of_2
 
 from batchrun.runtime.kernels.quantised import FP4, FP8, INT4, INT8, MAX_WIDENED_BYTES, Quantised, are_alike, joined
 from batchrun.runtime.kernels.triton import product
+from batchrun.runtime.kernels.triton.card import MAX_REGISTERS
 
 _CODE_NAMES = {INT4: "int4", INT8: "int8", FP4: "fp4", FP8: "fp8"}
 # The step is the number of input features per iteration of the kernel's inner loop. `tl.dot` needs at least 16.
@@ -143,6 +144,7 @@ class Stack:
             STEP=self._step,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            maxnreg=MAX_REGISTERS,
         )
         return output
 

@@ -14,11 +14,12 @@ from batchrun.core.schemas.closing import SchemaTooComplex, closed
 from batchrun.core.schemas.restating import enforceable
 from batchrun.core.schemas.walking import why_not_compiled
 
-# Options for llguidance. Forbid white space between JSON tokens, so that the model cannot waste its budget on it. Also
-# fail on a schema keyword that cannot be enforced, rather than ignore or approximate it.
+# Options for llguidance. Forbid white space between JSON tokens, so that the model cannot waste its budget on it. One
+# space may follow a separator, though: a model that is denied it may write nonsense, such as ", " for a name. Also fail
+# on a schema keyword that cannot be enforced, rather than ignore or approximate it.
 _COMPACT_AND_STRICT: Any = {
-    "item_separator": ",",
-    "key_separator": ":",
+    "item_separator": ", ?",
+    "key_separator": ": ?",
     "whitespace_flexible": False,
     "whitespace_pattern": None,
     "lenient": False,

@@ -39,8 +39,7 @@ def renderer_for(job: Job) -> Renderer:
     if load_config.encoder_kind:
         problem = "it is an encoder, which has no prompts to show or count; `batchrun check` needs no --model"
         raise load_config.checkpoint.refusal(problem)
-    runs_own_network = spec_of(job.engine).runs_own_networks and load_config.options.kernels != "stock"
-    model_config = read_config(load_config.checkpoint, runs_own_network)
+    model_config = read_config(load_config.checkpoint, spec_of(job.engine).runs_own_networks)
     return Renderer(load_config, model_config)
 
 

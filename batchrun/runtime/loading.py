@@ -70,7 +70,7 @@ def load_engine(
 def _load_engine(load_config: LoadConfig, devices: list[torch.device], notify: Notify, memory_sharers: int) -> Engine:
     options = load_config.options
     device_type = devices[0].type
-    config = read_config(load_config.checkpoint, for_own_networks=options.kernels != "stock")
+    config = read_config(load_config.checkpoint)
     _refuse_missing_features(load_config, config, len(devices))
     _refuse_conflicts(load_config, config, len(devices))
     for notice in config.notices:

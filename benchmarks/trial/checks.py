@@ -85,7 +85,9 @@ def check_encoders(options: argparse.Namespace, scratch: Path) -> Metrics:
 
     model = save_random_classifier(scratch / "model", is_tiny=options.tiny, data=options.data)
     count = _TINY_ENCODED_TEXTS if options.tiny else _ENCODED_TEXTS
-    texts = numbered_copies(records_of("prompts", options.data), "prompt", count, max_characters=_ENCODED_CHARACTERS)
+    texts = numbered_copies(
+        records_of("prompts", options.data), text_field="prompt", count=count, max_characters=_ENCODED_CHARACTERS
+    )
     records = [{"id": index, "type": "classifier", "document": text["prompt"]} for index, text in enumerate(texts)]
     job = ["--manifest", write_jsonl(scratch / "job.jsonl", records), "--model", model, "--devices", _device(options)]
     summary = run_batchrun(*job, log=sys.stderr)

@@ -118,3 +118,13 @@ def test_smolvlm_on_a_photograph_and_a_chart():
         assert row["token_ids"] == token_ids
         top_probabilities = torch.tensor([entry["logprob"] for entry in row["top_logprobs"][0]]).exp()
         torch.testing.assert_close(top_probabilities, first_logprobs.topk(5).values.exp(), atol=1e-3, rtol=0)
+
+
+def test_granite4_gives_the_names_that_a_schema_asks_for():
+    """It writes a space after each colon. When that was forbidden, most of its names were ", "."""
+    names = ["Anna", "Boris", "Chen", "Dora", "Emil", "Farid"]
+    properties = {"name": {"type": "string"}, "age": {"type": "integer"}}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    requests = [{"prompt": f"{name} is 20. Give the name and age as JSON.", "json_schema": schema} for name in names]
+    rows = batchrun.Engine(GRANITE4, cache_bytes="200MB").run(requests)
+    assert [row["text"] for row in rows] == [f'{{"name":"{name}","age":20}}' for name in names]

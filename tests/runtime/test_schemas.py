@@ -190,3 +190,12 @@ def test_a_small_model_fills_every_row_of_pydantics_default_schema(smol, tmp_pat
     assert len(rows) == 6
     assert all(row["q_name"] for row in rows)
     assert all(row["q_city"] for row in rows)
+
+
+def test_a_model_may_write_a_space_after_a_separator_and_the_answer_is_still_compact(constraint_of):
+    constraint = constraint_of({"type": "object"})
+    value = {"a, b": ['": c \\', 1], "d": " "}
+    spaced = json.dumps(value)
+    assert matches(constraint, spaced)
+    assert not matches(constraint, json.dumps(value, separators=(",  ", ": ")))
+    assert validated(constraint, spaced) == compact_json(value)

@@ -367,9 +367,9 @@ class EngineOptions:
     execution: Literal["cached", "full"] = option(
         "cached", "full runs each request alone, as a reference.", heading=Heading.ENGINE, group="loading"
     )
-    kernels: Literal["auto", "plain", "stock"] = option(
+    kernels: Literal["auto", "plain"] = option(
         "auto",
-        "plain uses only PyTorch's own operators, and stock runs the model on transformers' own modules.",
+        "plain uses only PyTorch's own operators.",
         heading=Heading.ENGINE,
         group="loading",
     )

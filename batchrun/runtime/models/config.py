@@ -36,7 +36,7 @@ _EXIT_MAX_LENGTH = 8192
 def read_config(checkpoint: Checkpoint, for_own_networks: bool = True) -> ModelConfig:
     """Return a model's config, or raise a Refusal (an error that is shown to the user).
 
-    `for_own_networks` is False if transformers or vLLM will run the model. A transformers folder then gets a
+    `for_own_networks` is False if another engine, such as vLLM, will run the model. A transformers folder then gets a
     bare ModelConfig, without any check that batchrun's own decoder supports it.
     """
     if isinstance(checkpoint, FileCheckpoint):

@@ -132,7 +132,7 @@ class Renderer(ModelTokenizer):
         self.pictures: PictureReader | None = None
         self.no_pictures = "the model takes no images, or lacks its image processor"  # Why `pictures` is None.
         if getattr(config.hf_config, "vision_config", None) and not config.reads_images:
-            self.no_pictures = f"the tuned path runs only the text of {config.family}; give --kernels stock"
+            self.no_pictures = f"batchrun runs only the text model of {config.family}"
         try:
             self.pictures = reader_for(load_config.checkpoint, config)
         except ValueError as error:

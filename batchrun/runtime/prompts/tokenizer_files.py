@@ -23,7 +23,7 @@ from batchrun.runtime.prompts.spikewhale import spikewhale_tokenizer
 from batchrun.runtime.prompts.tekken import fix_tekken_splitting, tekken_tokenizer
 
 _ROUND_TRIP_TEXT = "the rent of the month"
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end_of_turn|>")
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end_of_turn|>", "<turn|>", "<|end|>")
 
 # The default templates for single-file models. Lulu uses ChatML, and Quazimoto uses ChatML with roles like <|user|>.
 # ROLE is replaced below by a format string, which Jinja's % operator applies to the role's name.
@@ -134,6 +134,8 @@ def _from_folder(folder: Path, config: Any = None) -> Any:
 def _turn_ends(chat: ChatTemplate, tokenizer: Tokenizer) -> frozenset[int]:
     """Return the tokens with which the template ends a turn. Many fine-tuned models do not list theirs as EOS."""
     added = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
+    if "<|channel|>" in chat.source:
+        added.pop("<|end|>", None)  # In gpt-oss, that ends only one of a reply's messages.
     return frozenset(added[text] for text in _TURN_ENDS if text in added and text in chat.source)
 
 

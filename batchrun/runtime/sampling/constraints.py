@@ -26,6 +26,9 @@ _BITS_PER_BYTE = 8
 # The phrases in llguidance's error messages which mean that a grammar exceeds one of its limits.
 _TOO_LARGE = re.compile("too many|too big|too complex|too large|fuel|limit|; max is", re.IGNORECASE)
 
+# Matches a JSON string, which may be unfinished, as its one group, or else a space between strings.
+_STRING_OR_SPACE = re.compile(r'("(?:\\.|[^"\\])*"?)| ')
+
 
 class Constraint:
     """Tracks one generation's progress through its JSON schema or regular expression (its "pattern")."""
@@ -85,12 +88,17 @@ class Constraint:
         text, violation = checked(self._source, self.text(token_ids))
         if violation is None:
             return text
-        problem = f"the model's answer breaks it ({one_line(Exception(violation))}); sample again with another seed"
+        remedy = "sample at a temperature above 0, with a new seed"
+        problem = f"the model's answer breaks it ({one_line(Exception(violation))}); {remedy}"
         return RowError(ErrorCode.CONSTRAINT_FAILED, self._field, problem)
 
     def text(self, token_ids: list[int]) -> str:
-        """Decode exactly the bytes that llguidance matched. The model's own decoder may drop a leading space."""
-        return self.tokenizer.decode_str(token_ids)
+        """Decode the bytes that llguidance matched, since the model's own decoder may drop a leading space.
+
+        JSON is made compact.
+        """
+        text = self.tokenizer.decode_str(token_ids)
+        return text if self.is_pattern else _STRING_OR_SPACE.sub(r"\1", text)
 
 
 class Constraints:

@@ -206,7 +206,9 @@ class Generation:
         if self.finish_reason != "length":
             if is_valid:
                 return constraint.answer(self._text_ids)
-            return constraint.unfinished("the model ended its reply first; sample again with another seed")
+            return constraint.unfinished(
+                "the model ended its reply first; sample at a temperature above 0, with a new seed"
+            )
         # A truncated output is accepted only for a regex. Truncated JSON can be valid but wrong, like 12 cut from 123.
         if is_valid and constraint.is_pattern:
             return constraint.answer(self._text_ids)

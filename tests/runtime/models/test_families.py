@@ -51,15 +51,14 @@ def test_layers_that_share_keys_cannot_be_spread_over_devices(gemma4):
         engine_of(gemma4, device="cpu,cpu")
 
 
-def test_gemma4_with_a_vision_tower_runs_its_text_and_says_how_to_read_images(tmp_path):
+def test_gemma4_with_a_vision_tower_runs_its_text_on_the_tuned_path(tmp_path):
     text_config = SHAPE | {name: value for name, value in FAMILIES["gemma4-small"].items() if name != "family"}
     vision_config = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 8}
     save_model(tmp_path, "gemma4", text_config=text_config, vision_config=vision_config, eos_token_id=2)
     engine = engine_of(tmp_path)
     assert_matches_transformers(engine, Reference(tmp_path), mixed_queries(1, words=20))
     assert "stock" not in engine.kernels
-    assert "give --kernels stock" in engine.renderer.no_pictures
-    assert "stock" in engine_of(tmp_path, kernels="stock").kernels
+    assert "only the text model of gemma4" in engine.renderer.no_pictures
 
 
 def test_gpt_oss_in_mxfp4_matches_its_dense_weights(tmp_path):

@@ -10,6 +10,7 @@ import shutil
 
 import pytest
 from huggingface_hub import constants
+from transformers import AutoTokenizer
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.checkpoints.digests import tokenizer_digest
@@ -100,6 +101,19 @@ def test_the_templates_end_of_turn_ends_a_reply_though_no_file_lists_it(model):
     assert chat_prompt.extra_end_token_ids == {renderer.tokenizer.token_to_id("<|im_end|>")}
     (raw_prompt,) = render(renderer, ask("the", raw=True))
     assert not raw_prompt.extra_end_token_ids
+
+
+@pytest.mark.parametrize(
+    ("end", "header", "ends_reply"), [("<turn|>", "", True), ("<|end|>", "", True), ("<|end|>", "<|channel|>", False)]
+)
+def test_the_ends_of_turn_of_gemma4_and_phi_end_a_reply_but_that_of_a_channel_does_not(model, end, header, ends_reply):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens([end], special_tokens=True)
+    tokenizer.chat_template = "{% for m in messages %}" + header + "{{ m.content }}" + end + "{% endfor %}"
+    tokenizer.save_pretrained(model)
+    edit_json(model / "config.json", vocab_size=len(tokenizer))
+    (prompt,) = render(renderer_of(model), ask("the"))
+    assert (tokenizer.convert_tokens_to_ids(end) in prompt.extra_end_token_ids) == ends_reply
 
 
 @pytest.fixture

@@ -51,7 +51,10 @@ class Tuner:
         if stored in candidates:
             return stored
 
-        choice = min(candidates, key=lambda name: _seconds_unless_failing(candidates[name]))
+        seconds = {name: _seconds_unless_failing(work) for name, work in candidates.items()}
+        choice = min(seconds, key=seconds.__getitem__)
+        if seconds[choice] == math.inf:  # Nothing ran, as on a node without a compiler, so nothing was learnt.
+            return choice
         with contextlib.suppress(OSError):  # Without a cache, the next run times them again.
             self._folder.mkdir(parents=True, exist_ok=True)
             is_damaged = bool(stored)

@@ -5,11 +5,13 @@ import random
 import pytest
 import torch
 
-from batchrun.runtime.config import Heads
+from batchrun.checkpoints.checkpoint import find_checkpoint
 from batchrun.runtime.kernels import selection, tuning
 from batchrun.runtime.kernels.quantised import Quantised
 from batchrun.runtime.kernels.triton import stack, ways
+from batchrun.runtime.kernels.triton.card import Card
 from batchrun.runtime.kernels.tuning import Tuner
+from batchrun.runtime.models.config import read_config
 from tests.runtime.kernels.test_products import assert_is_within_rounding, random_quantised
 from tests.runtime.kernels.test_triton import DEVICE, HALF_PRECISION, on_any_gpu, triton_kernels
 from tests.support.cases import slow_after
@@ -25,6 +27,11 @@ def test_the_fastest_is_chosen_once_for_each_card(tmp_path, monkeypatch):
     other_times = {"a": lambda: 1, "b": lambda: 2, "c": lambda: 3}
     assert Tuner(tmp_path, "A100").fastest("task", other_times) == "c"
     assert Tuner(tmp_path, "H100").fastest("task", other_times) == "a"
+
+
+def test_no_choice_is_kept_if_every_candidate_fails(tmp_path):
+    assert Tuner(tmp_path, "A100").fastest("task", {"a": failing, "b": failing}) == "a"
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
@@ -100,13 +107,19 @@ def test_experts_in_activation_order_get_a_notice():
 
 
 @on_any_gpu
-def test_attention_takes_the_tiling_that_is_fastest(tmp_path, monkeypatch):
+def test_attention_takes_the_tiling_that_is_fastest_and_is_then_checked(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(Card, "of", lambda device: Card(80, processors=4))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
     monkeypatch.setattr(selection, "_TIMED_DOCUMENT_TOKENS", 8)
     monkeypatch.setattr(selection, "_TIMED_QUESTIONS", 1)
-    heads = Heads(2, 1, 16)
-    kernels = triton_kernels(heads, HALF_PRECISION)
     seconds = iter([3, 1, 2])
     monkeypatch.setattr(tuning, "seconds_of", lambda work: work().isfinite().all() and next(seconds))
-    selection.choose_attention_tiling(kernels, heads, Tuner(tmp_path, "card"))
-    planner = kernels.attention_planner(heads)
+    config = read_config(find_checkpoint(str(tiny_model), revision=None))
+
+    kernels = selection._triton_kernels(DEVICE, HALF_PRECISION, config, pytest.fail, ["plan_attention"])
+
+    planner = kernels.attention_planner(config.heads)
     assert planner.wide_tiling == planner.wide_tilings[1]
+    assert kernels.ways.tuner is not None
+    assert len(list((tmp_path / "batchrun" / "tuning").iterdir())) == 1

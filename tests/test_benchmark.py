@@ -13,6 +13,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 import psutil
+import pyarrow as pa
 import pytest
 from packaging.requirements import Requirement
 
@@ -147,6 +148,15 @@ def test_the_gpu_benchmark_goes_on_after_a_failure(gpu_rehearsal):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("first", "is_problem"), [(0.79, False), (0.6, True), (float("nan"), True)])
+def test_answers_that_differ_by_more_than_rounding_are_a_problem(first, is_problem, monkeypatch):
+    def results(probability):
+        return pa.table({"id": ["1"], "question_id": ["a"], "probabilities": [[probability, 1 - probability]]})
+
+    monkeypatch.setattr(gpu.batchrun, "read_results", results)
+    assert ("problem" in gpu.compared(first, 0.8)) == is_problem
+
+
 def test_the_gpu_benchmark_measures_each_workload(gpu_rehearsal):
     metrics = gpu_rehearsal.metrics
     # With --tiny, there are 2 contracts of 17 questions each, and 6 prompts that generate 16 tokens on average.

@@ -34,6 +34,8 @@ from benchmarks.measure import (
 )
 
 _RESUMED_ROWS = 1024
+_TINY_RESUMED_ROWS = 128
+_CACHE_KB_PER_ROW = 80  # This is far less than a row needs.
 # A resumed job must reproduce this fraction of the answers. It is below 1 because rounding depends on the batch, and
 # occasionally changes the choice between two nearly tied tokens.
 _MIN_SAME_ANSWERS = 0.97
@@ -78,7 +80,7 @@ def check_doctor(options: argparse.Namespace, scratch: Path) -> Metrics:
 def check_encoders(options: argparse.Namespace, scratch: Path) -> Metrics:
     """Time a classifier of BERT-base's shape, and compare its answers with those of the plain kernels.
 
-    Embedding models share its kernels, but need a library that is not carried.
+    Embedding models share its kernels, but their library needs SciPy, which is not carried.
     """
     from benchmarks.gpu import compared
     from benchmarks.random_models import save_random_classifier
@@ -128,7 +130,8 @@ def check_resume(options: argparse.Namespace, scratch: Path) -> Metrics:
     """
     import batchrun
 
-    job = _write_sampling_job(options, scratch)
+    num_rows = _TINY_RESUMED_ROWS if options.tiny else _RESUMED_ROWS
+    job = _write_sampling_job(options, scratch, num_rows)
     output = scratch / "job.results"
     reference_output = scratch / "reference"
 
@@ -139,7 +142,7 @@ def check_resume(options: argparse.Namespace, scratch: Path) -> Metrics:
     if slow_job.poll() is not None:
         return {"problems": [f"the job ended with status {slow_job.returncode} before it could be killed"]}
     surviving_workers = _kill_and_find_survivors(slow_job)
-    resumed = run_batchrun(*job, "--cache-size", "80MB", log=sys.stderr)
+    resumed = run_batchrun(*job, "--cache-size", f"{_CACHE_KB_PER_ROW * num_rows}KB", log=sys.stderr)
     run_batchrun(*job, "--output", reference_output, log=sys.stderr)
 
     rows = batchrun.read_results(output).sort_by("id")
@@ -150,19 +153,19 @@ def check_resume(options: argparse.Namespace, scratch: Path) -> Metrics:
     problems = []
     if surviving_workers:
         problems.append("a worker outlived its job")
-    if rows["id"] != expected["id"] or len(rows) != _RESUMED_ROWS:
+    if rows["id"] != expected["id"] or len(rows) != num_rows:
         problems.append("the rows are not there once each")
     # A real resume skips the rows that the killed run had stored, and computes the rest.
     if not resumed["skipped"] or not resumed["computed"]:
         problems.append("the second run did not go on from the first")
     if resumed["errors"]:
         problems.append("there are error rows")
-    if num_same < _MIN_SAME_ANSWERS * _RESUMED_ROWS:
+    if num_same < _MIN_SAME_ANSWERS * num_rows:
         problems.append("the answers changed")
     return {"resumed": resumed, "same_answers": num_same, "problems": problems}
 
 
-def _write_sampling_job(options: argparse.Namespace, scratch: Path) -> list[str]:
+def _write_sampling_job(options: argparse.Namespace, scratch: Path, num_rows: int) -> list[str]:
     """Save a tiny model and job.jsonl, and return the job's flags."""
     from benchmarks.random_models import SHAPES, save_random_model, shrunk
 
@@ -171,7 +174,7 @@ def _write_sampling_job(options: argparse.Namespace, scratch: Path) -> list[str]
     records = numbered_copies(
         records_of("prompts", options.data),
         text_field="prompt",
-        count=_RESUMED_ROWS,
+        count=num_rows,
         settings=lambda: {"max_tokens": 200},
     )
     manifest = write_jsonl(scratch / "job.jsonl", records)

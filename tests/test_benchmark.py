@@ -147,7 +147,6 @@ def test_the_gpu_benchmark_goes_on_after_a_failure(gpu_rehearsal):
     assert [name for name in gpu.WORKLOADS if "problem" in gpu_rehearsal.metrics[name]] == ["sampled"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("first", "is_problem"), [(0.79, False), (0.6, True), (float("nan"), True)])
 def test_answers_that_differ_by_more_than_rounding_are_a_problem(first, is_problem, monkeypatch):
     def results(probability):
@@ -157,6 +156,7 @@ def test_answers_that_differ_by_more_than_rounding_are_a_problem(first, is_probl
     assert ("problem" in gpu.compared(first, 0.8)) == is_problem
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_measures_each_workload(gpu_rehearsal):
     metrics = gpu_rehearsal.metrics
     # With --tiny, there are 2 contracts of 17 questions each, and 6 prompts that generate 16 tokens on average.

@@ -2,15 +2,12 @@
 
 import contextlib
 import math
-import secrets
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import xxhash
 from torch import Tensor
-
-from batchrun.io.files import atomic_file
 
 _ROUNDS = 4
 _CALLS_PER_ROUND = 4
@@ -57,9 +54,8 @@ class Tuner:
             return choice
         with contextlib.suppress(OSError):  # Without a cache, the next run times them again.
             self._folder.mkdir(parents=True, exist_ok=True)
-            is_damaged = bool(stored)
-            with atomic_file(path, path.with_suffix(f".{secrets.token_hex(8)}"), replace=is_damaged) as file:
-                file.write(choice.encode())
+            if _stored_choice(path) not in candidates:  # Another worker may have chosen in the meantime.
+                path.write_text(choice)
         stored = _stored_choice(path)
         return stored if stored in candidates else choice
 

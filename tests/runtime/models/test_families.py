@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from batchrun.core.errors import Refusal
@@ -10,10 +11,11 @@ from batchrun.core.requests import Query
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.kinds import render
 from batchrun.runtime.models.layers import Layer
+from benchmarks.random_models import SHAPES
 from tests.runtime.models.test_quantised import assert_matches_dense_model, with_weights
-from tests.runtime.test_accuracy import FAMILIES
+from tests.runtime.test_accuracy import FAMILIES, assert_bf16_rule
 from tests.support.engines import Reference, answer_all, assert_matches_transformers, engine_of, mixed_queries
-from tests.support.models import SHAPE, save_model
+from tests.support.models import SHAPE, VOCABULARY, save_model, tokenizer_of
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +96,24 @@ def test_phi_changes_its_frequencies_when_a_sequence_grows_long(tmp_path, option
     reference = Reference(tmp_path)
     for query, answer in zip(queries, answer_all(engine, queries), strict=True):
         assert answer.token_ids == reference.slow_greedy(render(engine.renderer, query)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma-4-e2b", "gpt-oss-20b"])
+def test_a_real_config_with_narrower_layers_meets_the_accuracy_rule(name, tmp_path):
+    """The layers, heads, windows, experts and RoPE are those of the real model, and transformers draws the weights."""
+    narrow = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 64, "eos_token_id": 2}
+    narrow |= {"vocab_size_per_layer_input": VOCABULARY} if "gemma" in name else {}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name] | narrow), dtype=torch.bfloat16)
+    for weight_name, weight in model.named_parameters():
+        # Gemma 4 leaves it to this weight to scale the scores. At its initial 1, they are so large that transformers
+        # in fp32 differs from itself in fp64 by more than the rule allows.
+        if weight_name.endswith("q_norm.weight"):
+            weight.data.fill_(len(weight) ** -0.5)
+    model.save_pretrained(tmp_path)
+    tokenizer_of("bytes").save_pretrained(tmp_path)
+    engine = engine_of(tmp_path)
+    assert "stock" not in engine.kernels
+    assert_matches_transformers(engine, Reference(tmp_path), mixed_queries(documents=1, questions=2, words=450))
+    assert_bf16_rule(tmp_path, mixed_queries(documents=3, questions=8, words=20), "cpu")

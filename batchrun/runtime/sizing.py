@@ -65,17 +65,20 @@ def choose_sizes(
         if share
     ]
     cache_bytes = options.cache_bytes or int(min(limits))
-    return Sizes(step_tokens, max_batch, cache_bytes, *_divide_cache(load_config, network, cache_bytes, max_batch))
+    num_slots, num_states = _divide_cache(load_config, network, cache_bytes, max_batch)
+    return Sizes(step_tokens, max_batch, cache_bytes, num_slots, num_states)
 
 
 def _step_limits(load_config: LoadConfig, config: ModelConfig, device_type: str) -> Iterator[tuple[int, int]]:
     """Yield pairs of a step's tokens and a batch's sequences, largest first. What the user has set is never changed."""
     options = load_config.options
     for halvings in range(1 + _MAX_HALVINGS):
-        step_tokens = options.step_tokens or _STEP_TOKENS[device_type] >> halvings
+        default_step_tokens = _STEP_TOKENS[device_type] // 2**halvings
+        default_batch = _MAX_BATCH[device_type] // 2**halvings
+        step_tokens = options.step_tokens or default_step_tokens
         max_batch = 1
         if options.execution == "cached" and config.is_batched:
-            max_batch = min(options.max_batch or _MAX_BATCH[device_type] >> halvings, step_tokens)
+            max_batch = min(options.max_batch or default_batch, step_tokens)
         yield step_tokens, max_batch
 
 

@@ -218,10 +218,12 @@ class Branches:
         long_rope_after = self._renderer.config.long_rope_after
         if long_rope_after:
             # A sequence that outgrows this length enters the tree again, since all of its keys then change.
-            lengths = [len(stream) for stream in (token_ids, unguided_ids) if stream]
-            room = min([room, *(long_rope_after - length for length in lengths if length <= long_rope_after)])
+            for stream in (token_ids, unguided_ids):
+                if stream and len(stream) <= long_rope_after:
+                    room = min(room, long_rope_after - len(stream))
             token_ids = marks.marked_if_long(token_ids, long_rope_after)
-            unguided_ids = unguided_ids and marks.marked_if_long(unguided_ids, long_rope_after)
+            if unguided_ids:
+                unguided_ids = marks.marked_if_long(unguided_ids, long_rope_after)
         free_slots = self.scheduler.cache.slots.capacity - len(token_ids)
         if unguided_ids:
             free_slots = (free_slots - len(unguided_ids)) // 2  # Both streams grow.

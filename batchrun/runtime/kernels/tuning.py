@@ -30,7 +30,7 @@ def seconds_of(work: Work) -> float:
 class Tuner:
     """Makes the choices for one kind of card, and keeps each in a file of its own.
 
-    The first choice that is stored stands. So a job's workers, and later runs, use the same kernels and round alike.
+    A stored choice stands, so later runs use the same kernels and round alike. Workers that start together may differ.
     """
 
     def __init__(self, folder: Path, card_name: str) -> None:

@@ -268,7 +268,9 @@ class Decoder:
                 later_layers = range(last_for_all_rows + 1, end)
                 device_plans += self._device_plans(only_rows(step, kept_rows), later_layers, positions)
         kept = ReadRows(kernels.tables.upload(kept_rows), self._adapted_rows(step, kernels, kept_rows))
-        return Plan(device_plans, dropping_layer, kept, kept.rows if dropping_layer is None else final_rows)
+        if dropping_layer is None:  # All rows reach the end, so the read ones are picked there.
+            final_rows = kept.rows
+        return Plan(device_plans, dropping_layer, kept, final_rows)
 
     def _device_plans(self, step: Step, layers: range, positions: Any = None) -> list[_DevicePlan]:
         """Return a plan for each device that holds some of these layers."""
@@ -303,7 +305,8 @@ class Decoder:
         layer = end - 1
         if self.config.shared_kv and not self.kernels.tables.is_fixed:  # A CUDA graph has one number of rows.
             layer = min(self.config.shared_kv) - 1
-        layer = max(layer, *(depth for depth in (0, *self._kept_depths) if depth <= end))
+        deepest_kept = max((depth for depth in self._kept_depths if depth <= end), default=0)
+        layer = max(layer, deepest_kept)
         return layer if layer < end and self.layers[layer].can_drop_rows else None
 
     def _narrow_last_attention(self, plan: _DevicePlan, step: Step) -> None:

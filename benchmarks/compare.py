@@ -1,7 +1,7 @@
 """Compares batchrun's speed on the CPU with that of other inference engines (the "peers").
 
 The engines run one at a time, on the same token ids. The table also shows the "limit": the time that the necessary
-arithmetic alone would take at the machine's best matrix multiplication speed.
+arithmetic or memory traffic alone would take at the machine's best speed.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
 import torch
@@ -20,28 +20,33 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import batchrun
 from batchrun.jobs.job import Job
 from batchrun.jobs.render import render_job
-from benchmarks.limit import distinct_spans, matrix_rate, needed_flops
+from benchmarks.limit import distinct_spans, matrix_rate, memory_rate, needed_bytes, needed_flops
 from benchmarks.measure import (
     ROOT,
     SMALL_MODEL,
     WORKLOADS,
     Metrics,
     add_data_option,
+    flags_of,
     named_manifest,
     native_precision,
     print_table,
     processor,
     run_batchrun,
+    settings_of,
     write_jsonl,
 )
-from benchmarks.peer_process import DTYPES, PeerProcess
 from benchmarks.peers import CACHE_GIB, Rendered
+from benchmarks.peers.files import gguf_of
+from benchmarks.peers.process import DTYPES, PeerProcess
 from benchmarks.vllm_environment import vllm_python
 
-PEERS = ["vllm-compiled", "openvino", "llama.cpp", "transformers"]
+PEERS = ["openvino", "vllm-compiled", "llama.cpp", "transformers"]
 PEERS_IN_8_BITS = ["openvino", "llama.cpp"]
+PEERS_WITHOUT_SCHEMAS = ["transformers"]
 ON_VLLM = "batchrun --engine vllm"
 _MATRIX_SIZE = 1024  # The side of the square matrices that are multiplied to measure the CPU's best FLOP/s.
+_CUT_OFF_MARGIN = 1.1  # A peer is cut off once it has taken this many times as long as the fastest.
 
 
 class Workload(NamedTuple):
@@ -57,8 +62,9 @@ def shared_options() -> argparse.ArgumentParser:
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--peers", nargs="*", choices=[*PEERS, "vllm-eager"], default=PEERS)
     parser.add_argument("--precision", choices=DTYPES, default=native_precision())
-    parser.add_argument("--cache-size", default="2GB", help="batchrun's")
-    parser.add_argument("--on-vllm", action="store_true", help=f"also time {ON_VLLM}, with vLLM's cache size")
+    parser.add_argument("--gguf", metavar="KIND", help="race llama.cpp on one file of this kind, like Q4_K_M")
+    parser.add_argument("--runs", type=int, default=1, help="give the median of this many")
+    parser.add_argument("--on-vllm", action="store_true", help=f"also time {ON_VLLM}")
     parser.add_argument("--peer-folder", type=Path, default=ROOT / ".peers", help="for their programs and models")
     add_data_option(parser)
     return parser
@@ -68,7 +74,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__, parents=[shared_options()])
     parser.add_argument("--workloads", nargs="+", default=WORKLOADS, help="names of ours, or paths of manifests")
     parser.add_argument("--limit", type=int, nargs="+", default=[None], help="the first requests: of all, or of each")
-    parser.add_argument("--cut-off", action="store_true", help="stop a peer once it is behind an earlier one")
+    parser.add_argument("--cut-off", action="store_true", help="stop a peer once it is 10%% behind an earlier one")
     parser.add_argument("--save", type=Path, metavar="FILE", help="also write the figures as JSON")
     options = parser.parse_args(arguments)
 
@@ -79,6 +85,8 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("--limit takes one number, or one for each workload")
     if options.precision == "int8-dynamic":
         options.peers = [peer for peer in options.peers if peer in PEERS_IN_8_BITS]
+    if options.gguf:
+        options.peers = ["llama.cpp"]
 
     with tempfile.TemporaryDirectory() as scratch_name:
         scratch = Path(scratch_name)
@@ -87,7 +95,7 @@ def main(arguments: list[str] | None = None) -> None:
             for name, limit in zip(options.workloads, limits, strict=True)
         ]
         metrics_by_workload = measure(options, workloads, scratch, cut_off=options.cut_off)
-    print(f"{options.model}, {options.precision}, {processor()}\n")
+    print(f"{options.model}, {options.gguf or options.precision}, {processor()}\n")
     report(metrics_by_workload, options.peers)
     if options.save:
         options.save.write_text(json.dumps({"processor": processor(), "workloads": metrics_by_workload}, indent=1))
@@ -98,12 +106,12 @@ def measure(
 ) -> dict[str, Metrics]:
     """Run every engine on each workload, and return the metrics by workload name (the stem of the manifest's file).
 
-    A workload's metrics have an entry for each engine. With `cut_off`, a peer is stopped once it has taken longer than
-    the fastest peer so far, and its entry is None.
+    A workload's metrics have an entry for each engine, which is that of its median run. With `cut_off`, a peer that is
+    well behind the fastest in its first run is stopped, and its entry is None. A peer that cannot run a workload has
+    no entry.
     """
-    with torch.device("meta"):  # Counting FLOPs needs only the shapes of the weights.
-        meta_model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model))
-    peers = {name: PeerProcess(name, options.model, options.precision, options.peer_folder) for name in options.peers}
+    model = str(gguf_of(options.model, options.gguf, options.peer_folder)) if options.gguf else options.model
+    peers = {name: PeerProcess(name, model, options.precision, options.peer_folder) for name in options.peers}
 
     metrics_by_workload = {}
     with contextlib.ExitStack() as stack:
@@ -115,41 +123,84 @@ def measure(
 
         for workload in workloads:
             name = workload.manifest.stem
-            requests: list[Any] = list(render_job(Job((workload.manifest,), options.model, limit=workload.limit)))
-            rendered_file = write_jsonl(scratch / f"{name}.jsonl", requests)
-            output = scratch / f"{name}.results"
-
-            metrics: Metrics = {"distinct_tokens": sum(len(span) for span in distinct_spans(requests))}
-            metrics["matrix_flops"] = _cpu_matrix_rate(options.precision)
-            metrics |= _time_batchrun(options, workload, output)
-            our_answers = stored_answers(output, requests)
-            metrics["needed_flops"] = needed_flops(meta_model, requests, our_answers)
-            for peer_name, peer in peers.items():
-                timeout_s = fastest_peer_seconds(metrics, options.peers) if cut_off else None
-                metrics[peer_name] = _time_peer(peer, rendered_file, our_answers, timeout_s)
-
-            print(name, json.dumps(metrics), file=sys.stderr)
-            metrics_by_workload[name] = metrics
+            metrics_by_workload[name] = _race(options, model, workload, peers, scratch, cut_off)
+            print(name, json.dumps(metrics_by_workload[name]), file=sys.stderr)
     return metrics_by_workload
 
 
-def _cpu_matrix_rate(precision: str) -> float:
-    """Measure the CPU's FLOP/s in matrix multiplication. For int8, measure it in the native floating-point type."""
-    floating_precision = native_precision() if precision == "int8-dynamic" else precision
-    return matrix_rate("cpu", getattr(torch, DTYPES[floating_precision]), _MATRIX_SIZE)
+def _race(
+    options: argparse.Namespace,
+    model: str,
+    workload: Workload,
+    peers: dict[str, PeerProcess],
+    scratch: Path,
+    cut_off: bool,
+) -> Metrics:
+    """Let the engines take turns on one workload, and return its metrics."""
+    name = workload.manifest.stem
+    job = Job((workload.manifest,), model, limit=workload.limit, defaults=settings_of(workload.manifest))
+    requests: list[Any] = list(render_job(job))
+    rendered_file = write_jsonl(scratch / f"{name}.jsonl", requests)
+    if any("json_schema" in request for request in requests):
+        peers = {peer_name: peer for peer_name, peer in peers.items() if peer_name not in PEERS_WITHOUT_SCHEMAS}
+
+    runs: list[Metrics] = []
+    for number in range(options.runs):
+        output = scratch / f"{name}-{number}.results"
+        run: Metrics = _time_batchrun(options, model, workload, output)
+        our_answers = stored_answers(output, requests)
+        for peer_name, peer in peers.items():
+            if runs and runs[0][peer_name] is None:
+                continue
+            fastest_s = fastest_peer_seconds(run, options.peers)
+            timeout_s = _CUT_OFF_MARGIN * fastest_s if cut_off and fastest_s and not runs else None
+            run[peer_name] = _time_peer(peer, rendered_file, our_answers, timeout_s)
+        runs.append(run)
+
+    metrics: Metrics = {engine: _median_run([run.get(engine) for run in runs]) for engine in runs[0]}
+    return metrics | _limit_metrics(options, model, requests, our_answers)
 
 
-def _time_batchrun(options: argparse.Namespace, workload: Workload, output: Path) -> dict[str, Metrics]:
+def _median_run(runs: list[Any]) -> Metrics | None:
+    """Return one engine's metrics with its median time, or None if it was cut off."""
+    if runs[0] is None:
+        return None
+    all_seconds = [run["run_s"] for run in runs]
+    return runs[0] | {"run_s": median(all_seconds), "each_run_s": all_seconds}
+
+
+def _limit_metrics(
+    options: argparse.Namespace, model: str, requests: list[Rendered], answers: list[list[int]]
+) -> Metrics:
+    """Return the work that the answers need, and the best rates at which the CPU does such work just now."""
+    with torch.device("meta"):  # Counting needs only the shapes of the weights.
+        meta_model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model))
+    is_int8 = options.precision == "int8-dynamic"
+    dtype = getattr(torch, DTYPES[native_precision() if is_int8 else options.precision])
+    # batchrun keeps weights that were published in bfloat16 so, even when it computes in fp32.
+    weight_bytes = meta_model.num_parameters() * (1 if is_int8 else torch.bfloat16.itemsize)
+    if options.gguf:
+        weight_bytes = Path(model).stat().st_size
+    return {
+        "distinct_tokens": sum(len(span) for span in distinct_spans(requests)),
+        "needed_flops": needed_flops(meta_model, requests, answers),
+        "needed_bytes": needed_bytes(meta_model, requests, answers, weight_bytes, dtype.itemsize),
+        "matrix_flops": matrix_rate("cpu", dtype, _MATRIX_SIZE),
+        "memory_bytes_per_s": memory_rate(dtype),
+    }
+
+
+def _time_batchrun(options: argparse.Namespace, model: str, workload: Workload, output: Path) -> dict[str, Metrics]:
     """Run batchrun on its own engine, and also on vLLM with `--on-vllm`. Return the run summaries by engine name."""
-    job = ["--manifest", workload.manifest, "--model", options.model]
-    job += ["--precision", options.precision, "--devices", "cpu"]
+    job = ["--manifest", workload.manifest, "--model", model, "--precision", options.precision]
+    job += ["--devices", "cpu", "--cache-size", f"{CACHE_GIB}GiB", *flags_of(workload.manifest)]
     if workload.limit:
         job += ["--limit", workload.limit]
 
-    summaries = {"batchrun": run_batchrun(*job, "--output", output, "--cache-size", options.cache_size)}
+    summaries = {"batchrun": run_batchrun(*job, "--output", output)}
     if options.on_vllm:
         python = vllm_python(options.peer_folder / "vllm")
-        job += ["--output", f"{output}-vllm", "--engine", "vllm", "--cache-size", f"{CACHE_GIB}GiB"]
+        job += ["--output", f"{output}-vllm", "--engine", "vllm"]
         summaries[ON_VLLM] = run_batchrun(*job, command=[str(python), "-m", "batchrun"])
     return summaries
 
@@ -201,23 +252,30 @@ def report(metrics_by_workload: dict[str, Metrics], peers: list[str]) -> None:
         return fastest_peer_seconds(metrics, peers) / metrics["batchrun"]["run_s"]
 
     def worst_agreement(metrics: Metrics) -> float:
-        return min(metrics[peer]["same_first_token"] for peer in peers if metrics[peer])
+        return min(metrics[peer]["same_first_token"] for peer in peers if metrics.get(peer))
 
     def limit_s(metrics: Metrics) -> float:
-        return metrics["needed_flops"] / best_flops_per_s
+        return max(metrics["needed_flops"] / best_flops_per_s, metrics["needed_bytes"] / best_bytes_per_s)
+
+    def generated_tokens(metrics: Metrics) -> str:
+        return ", ".join(f"{metrics[peer]['generated_tokens']:,}" for peer in peers if metrics.get(peer))
 
     best_flops_per_s = max(metrics["matrix_flops"] for metrics in columns)
+    best_bytes_per_s = max(metrics["memory_bytes_per_s"] for metrics in columns)
     engines = ["batchrun"]
     if all(ON_VLLM in metrics for metrics in columns):
         engines.append(ON_VLLM)
     for engine in engines + peers:
-        table.append([engine, *(_format_time(metrics[engine]) for metrics in columns)])
+        table.append([engine, *(_format_time(metrics, engine) for metrics in columns)])
 
     if peers:
         mean_speedup = geometric_mean(map(speedup, columns))
         add_row(f"Times as fast as the fastest peer: {mean_speedup:.2f}", lambda metrics: f"{speedup(metrics):.2f}")
         add_row("Same first token, worst peer", lambda metrics: f"{worst_agreement(metrics):.0%}")
-    add_row(f"Limit at {best_flops_per_s / 1e9:.0f} GFLOP/s", lambda metrics: f"{limit_s(metrics):.1f} s")
+        add_row("Tokens that the peers generated", generated_tokens)
+    add_row("Tokens that batchrun generated", lambda metrics: f"{metrics['batchrun']['generated_tokens']:,}")
+    rates = f"{best_flops_per_s / 1e9:.0f} GFLOP/s and {best_bytes_per_s / 1e9:.0f} GB/s"
+    add_row(f"Limit at {rates}", lambda metrics: f"{limit_s(metrics):.1f} s")
     add_row("Share of the limit", lambda metrics: f"{limit_s(metrics) / metrics['batchrun']['run_s']:.0%}")
     add_row("Prompt tokens", lambda metrics: f"{metrics['batchrun']['prompt_tokens']:,}")
     add_row("Distinct prompt tokens", lambda metrics: f"{metrics['distinct_tokens']:,}")
@@ -226,10 +284,12 @@ def report(metrics_by_workload: dict[str, Metrics], peers: list[str]) -> None:
     print_table(table)
 
 
-def _format_time(engine_metrics: Metrics | None) -> str:
-    if engine_metrics is None:
+def _format_time(metrics: Metrics, engine: str) -> str:
+    if engine not in metrics:
+        return "cannot"
+    if metrics[engine] is None:
         return "cut off"
-    return f"{engine_metrics['run_s']:.1f} s"
+    return f"{metrics[engine]['run_s']:.1f} s"
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ from benchmarks.measure import (
     save_metrics,
     write_jsonl,
 )
-from benchmarks.peers import Transformers
+from benchmarks.peers.transformers_peer import Transformers
 from benchmarks.quantise import to_compressed_tensors
 from benchmarks.random_models import SHAPES, save_random_model, shrunk
 

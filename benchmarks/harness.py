@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.harness_tasks import write_tasks
 from benchmarks.measure import add_data_option, print_table, processor, records_of
-from benchmarks.peers import vllm_variables
+from benchmarks.peers.vllm_peer import vllm_variables
 from benchmarks.vllm_environment import vllm_python
 
 BACK_ENDS = ("batchrun", "hf", "vllm")

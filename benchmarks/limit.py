@@ -1,7 +1,8 @@
 """Estimates a lower bound on a job's run time.
 
-The bound is the FLOPs that the answers need (`needed_flops`), divided by the best FLOP/s that the device reaches in
-matrix multiplication (`matrix_rate`).
+The bound is the larger of two times. One is the FLOPs that the answers need (`needed_flops`), at the best rate that the
+device reaches in matrix multiplication (`matrix_rate`). The other is the bytes that decoding reads (`needed_bytes`),
+at the best rate at which it reads its memory (`memory_rate`).
 """
 
 import os
@@ -19,6 +20,7 @@ from benchmarks.peers import Rendered
 _FLOPS_PER_MULTIPLY_ADD = 2
 _ROUNDS = 4
 _PRODUCTS_PER_ROUND = 10
+_UNCACHED_SHAPE = (1 << 17, 1 << 11)  # A matrix of this shape is far larger than any processor's cache.
 
 
 def distinct_spans(requests: list[Rendered]) -> list[range]:
@@ -60,10 +62,36 @@ def needed_flops(model: Any, requests: list[Rendered], answers: list[list[int]] 
     linear_multiply_adds = num_tokens * weights_per_token + num_logit_rows * extra_weights_per_logit_row
 
     # Each attended key takes two dot products in every head: one for its score, and one for its value.
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = _head_dim(config)
     num_attention_layers = sum(hasattr(layer, "self_attn") for layer in early_layers)
     attention_multiply_adds = 2 * num_keys_attended * num_attention_layers * config.num_attention_heads * head_dim
     return _FLOPS_PER_MULTIPLY_ADD * (linear_multiply_adds + attention_multiply_adds)
+
+
+def needed_bytes(
+    model: Any, requests: list[Rendered], answers: list[list[int]], weight_bytes: int, number_bytes: int
+) -> float:
+    """Return the minimum bytes that must be read from memory, if each pass gives a request one token.
+
+    Every pass reads the weights, and there are as many passes as the longest answer has tokens. A decoding pass also
+    reads the keys and values before its token, of which each number takes `number_bytes`. A shared prefix is counted
+    for only one of the requests that share it.
+    """
+    pairs = sorted(zip(requests, answers, strict=True), key=lambda pair: pair[0]["prompt_token_ids"])
+    num_keys_read = 0
+    for span, (_, answer) in zip(distinct_spans(requests), pairs, strict=True):
+        num_fed_back = len(answer) - 1
+        num_keys_read += num_fed_back * len(span) + sum(range(num_fed_back))
+
+    config = model.config
+    num_attention_layers = sum(hasattr(layer, "self_attn") for layer in model.model.layers)
+    numbers_per_token = 2 * num_attention_layers * config.num_key_value_heads * _head_dim(config)  # Keys and values.
+    num_passes = max(map(len, answers))
+    return num_passes * weight_bytes + num_keys_read * numbers_per_token * number_bytes
+
+
+def _head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def _active_weights(layer: Any, config: Any) -> float:
@@ -85,21 +113,32 @@ def matrix_rate(device: str, dtype: torch.dtype, size: int) -> float:
     The values are random, because multiplying zeros draws less power and would run unrealistically fast.
     """
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
-    products = [partial(F.linear, weight=right)]
-    if device == "cpu":
-        kernels = _best_native_kernels(dtype)
+    return _FLOPS_PER_MULTIPLY_ADD * size**3 / _best_seconds(left, right, _PRODUCTS_PER_ROUND)
+
+
+def memory_rate(dtype: torch.dtype) -> float:
+    """Measure the best bytes/s at which the CPU reads a large matrix, by multiplying it by one row."""
+    weight = torch.ones(_UNCACHED_SHAPE, dtype=dtype)
+    return weight.nbytes / _best_seconds(weight[:1], weight, products_per_round=1)
+
+
+def _best_seconds(inputs: torch.Tensor, weight: torch.Tensor, products_per_round: int) -> float:
+    """Return the time of one product, with the faster of PyTorch and batchrun's CPU kernels."""
+    products = [partial(F.linear, weight=weight)]
+    if weight.device.type == "cpu":
+        kernels = _best_native_kernels(weight.dtype)
         if kernels is not None:
-            products.append(kernels.linear(right, None))
+            products.append(kernels.linear(weight, None))
 
     seconds_per_product = []
     for _ in range(_ROUNDS):
         for product in products:
             started = time.perf_counter()
-            results = [product(left) for _ in range(_PRODUCTS_PER_ROUND)]
+            results = [product(inputs) for _ in range(products_per_round)]
             results[-1][0, 0].item()  # Reading a value waits for the device to finish.
             del results
-            seconds_per_product.append((time.perf_counter() - started) / _PRODUCTS_PER_ROUND)
-    return _FLOPS_PER_MULTIPLY_ADD * size**3 / min(seconds_per_product)
+            seconds_per_product.append((time.perf_counter() - started) / products_per_round)
+    return min(seconds_per_product)
 
 
 def _best_native_kernels(dtype: torch.dtype) -> native.NativeKernels | None:

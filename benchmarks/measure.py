@@ -25,7 +25,9 @@ from benchmarks.workloads import Record, generate
 
 ROOT = Path(__file__).parents[1]
 # Engines and git revisions are compared on these workloads by default.
-WORKLOADS = ["fanout", "docqa", "choices", "prompts"]
+WORKLOADS = ["fanout", "docqa", "choices", "prompts", "labels", "extract"]
+# In `labels` the question comes first, so that all texts share it, as it does in a task's run on short texts.
+_SETTINGS_OF_WORKLOADS = {"labels": {"layout": "question-first"}}
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHRUN = [sys.executable, "-m", "batchrun"]
 
@@ -67,6 +69,16 @@ def named_manifest(name: str, data: Path | None, scratch: Path) -> Path:
     if name in WORKLOADS:
         return manifest_of(name, data, scratch)
     return Path(name).resolve()
+
+
+def settings_of(manifest: Path) -> dict[str, str]:
+    """Return the settings that a workload is run with, beyond those in its records."""
+    return _SETTINGS_OF_WORKLOADS.get(manifest.stem, {})
+
+
+def flags_of(manifest: Path) -> list[str]:
+    """Return `settings_of` as flags."""
+    return [f"--{name}={value}" for name, value in settings_of(manifest).items()]
 
 
 def _real_manifest(workload: str, data: Path) -> Path:

@@ -18,6 +18,7 @@ from benchmarks.measure import (
     WORKLOADS,
     add_data_option,
     build_revision,
+    flags_of,
     named_manifest,
     print_table,
     processor,
@@ -124,7 +125,7 @@ def main() -> int:
         manifests = {name: named_manifest(name, options.data, scratch) for name in options.workloads}
         trees = [build_revision(options.revision, scratch), ROOT]
         for workload, manifest in manifests.items():
-            job = ["--manifest", manifest, "--model", options.model, *batchrun_flags]
+            job = ["--manifest", manifest, "--model", options.model, *flags_of(manifest), *batchrun_flags]
             before, after = measure_in_turns(trees, job, options.runs, scratch)
             print(workload, before.seconds, after.seconds, file=sys.stderr)
             agreement = compare_rows(before.rows, after.rows)

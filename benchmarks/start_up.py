@@ -23,7 +23,7 @@ from benchmarks.measure import (
     records_of,
     write_jsonl,
 )
-from benchmarks.peer_process import DTYPES
+from benchmarks.peers.process import DTYPES
 
 PROMPTS = ["Name a prime.", "Say hello in French.", "What is the largest planet?"]
 MAX_TOKENS = 16

@@ -42,6 +42,8 @@ def warm_jobs():
         ("choices", 400, 400),
         ("prompts", 96, 96),
         ("texts", 500, 500),
+        ("labels", 2000, 2000),
+        ("extract", 96, 96),
     ],
 )
 def test_a_generated_workload_has_its_size(workload, num_records, num_requests):

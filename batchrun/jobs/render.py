@@ -85,6 +85,8 @@ def _describe_request(request: Request, renderer: Renderer) -> dict[str, Any]:
         raise query
     prompts = [_describe_prompt(prompt, renderer, query.settings.window) for prompt in render(renderer, query)]
     description = {"id": request.id, "question_id": request.question_id, **prompts[0]}
+    if query.settings.json_schema:
+        description["json_schema"] = query.settings.json_schema
     if len(prompts) > 1:
         description["branches"] = prompts
     return description

@@ -9,7 +9,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.workloads import articles, assistant_requests, contracts, short_questions
+from benchmarks.workloads import articles, assistant_requests, contracts, orders, short_questions
 
 Record = dict[str, Any]
 
@@ -21,6 +21,8 @@ GENERATORS: dict[str, Callable[[random.Random], list[Record]]] = {
     "choices": short_questions.choice_records,
     "prompts": short_questions.prompt_records,
     "texts": assistant_requests.request_records,
+    "labels": assistant_requests.labelling_records,
+    "extract": orders.extraction_records,
 }
 
 

@@ -4,9 +4,12 @@ import random
 from typing import Any
 
 _REQUESTS_PER_TOPIC = 50
+_LABELLING_COUNT = 2000
 
 _OPENINGS = ["", "hey, ", "quick one: ", "assistant, ", "okay, ", "one more thing, "]
 _ENDINGS = ["", " please", ", thanks", " if you can"]
+_REASONS = ["i am running late", "it slipped my mind", "my sister keeps asking", "no hurry at all", "before i forget"]
+_SPEAKERS = ["amara", "bruno", "chen", "dalia", "emeka", "freya", "goran", "hana", "ivo", "jun", "kofi", "leila"]
 _REQUESTS = {
     "auto_and_commute": [
         "find a petrol station on my route",
@@ -82,4 +85,20 @@ def request_records(rng: random.Random) -> list[dict[str, Any]]:
     return [
         {"id": f"request-{index}", "document": text, "label": label}
         for index, (text, label) in enumerate(labelled_texts)
+    ]
+
+
+def labelling_records(rng: random.Random) -> list[dict[str, Any]]:
+    """Return the `labels` workload: short texts under one question."""
+    labelled_texts = [
+        (f"{speaker} here, {reason}: {request}", label)
+        for speaker in _SPEAKERS
+        for reason in _REASONS
+        for label, requests in _REQUESTS.items()
+        for request in requests
+    ]
+    asking = {"question": "What is this request about?", "choices": list(_REQUESTS)}
+    return [
+        {"id": f"request-{index}", "document": f"#{rng.randrange(10_000)} {text}", **asking, "answer": label}
+        for index, (text, label) in enumerate(rng.sample(labelled_texts, _LABELLING_COUNT))
     ]

@@ -12,49 +12,61 @@ from typing import NamedTuple
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
 from benchmarks.measure import ROOT
+from benchmarks.peers.llama_cpp_build import llama_cpp_programs
 from benchmarks.quantise import to_gguf
 from benchmarks.vllm_environment import vllm_python
 
-LLAMA_CPP = "llama.cpp=9222=cpu*"  # This is a conda package specification: name=version=build.
 OPENVINO = ["openvino-genai==2026.4.*", "optimum-intel==2.4.*", "nncf"]
 NO_TELEMETRY = {"CI": "true", "NNCF_CI": "1"}
+_UNQUANTISED_GGUF_TYPES = ("F32", "BF16")
 _GGUF_TYPES = {"fp32": "F32", "bf16": "BF16", "int8-dynamic": "Q8_0"}
 # OpenVINO cannot export weights in bf16, so they are stored in fp16 and it converts them to run in bf16.
 _OPENVINO_FORMATS = {"fp32": "fp32", "bf16": "fp16", "int8-dynamic": "int8"}
 
 
 class PeerFiles(NamedTuple):
-    """Holds what is needed to start peers.py for one peer."""
+    """Holds what is needed to start serve.py for one peer."""
 
-    python: Path  # The interpreter that runs peers.py.
+    python: Path  # The interpreter that runs serve.py.
     model: Path  # The model, in a format that the peer can load.
     variables: dict[str, str]  # The environment variables to add.
 
 
 def prepare(peer: str, model: str, precision: str, folder: Path) -> PeerFiles:
     """Install the peer and convert the model for it, unless `folder` already holds them."""
-    source = find_checkpoint(model, None).folder
-    converted = folder / "models" / f"{source.name}-{precision}-{peer}"
-    converted.parent.mkdir(parents=True, exist_ok=True)
     if peer == "llama.cpp":
-        return _prepare_llama_cpp(folder / peer, source, converted, precision)
+        gguf = Path(model) if model.endswith(".gguf") else gguf_of(model, _GGUF_TYPES[precision], folder)
+        server = llama_cpp_programs(folder / peer) / "llama-server"
+        return PeerFiles(Path(sys.executable), gguf, {"LLAMA_SERVER": str(server)})
+    source = find_checkpoint(model, None).folder
     if peer == "openvino":
-        return _prepare_openvino(folder / peer, source, converted, precision)
+        return _prepare_openvino(folder / peer, source, _converted(source, f"{precision}-{peer}", folder), precision)
     if peer == "transformers":
         return PeerFiles(Path(sys.executable), source, {})
     return PeerFiles(vllm_python(folder / "vllm"), source, {})
 
 
-def _prepare_llama_cpp(environment: Path, source: Path, converted: Path, precision: str) -> PeerFiles:
-    server = environment / "bin" / "llama-server"
-    if not server.exists():
-        subprocess.run(["micromamba", "create", "-qy", "-p", environment, "-c", "conda-forge", LLAMA_CPP], check=True)
-    if not converted.exists():
-        # Write to a temporary name, so that an interrupted conversion is not mistaken for a finished one.
+def gguf_of(model: str, kind: str, folder: Path) -> Path:
+    """Return a GGUF file of the model, of a kind such as "BF16" or "Q4_K_M". llama.cpp itself quantises it."""
+    source = find_checkpoint(model, None).folder
+    gguf = _converted(source, f"{kind}.gguf", folder)
+    if gguf.exists():
+        return gguf
+    unfinished = gguf.with_suffix(".tmp")  # An interrupted conversion must not be mistaken for a finished one.
+    if kind in _UNQUANTISED_GGUF_TYPES:
         # "smollm" is llama.cpp's name for the pre-tokenizer of the default model.
-        unfinished = to_gguf(source, converted.with_suffix(".tmp"), kind=_GGUF_TYPES[precision], split="smollm")
-        unfinished.replace(converted)
-    return PeerFiles(Path(sys.executable), converted, {"LLAMA_SERVER": str(server)})
+        to_gguf(source, unfinished, kind=kind, split="smollm")
+    else:
+        quantiser = llama_cpp_programs(folder / "llama.cpp") / "llama-quantize"
+        subprocess.run([quantiser, gguf_of(model, "BF16", folder), unfinished, kind], check=True, capture_output=True)
+    return unfinished.replace(gguf)
+
+
+def _converted(source: Path, ending: str, folder: Path) -> Path:
+    """Return the path for one conversion of the model in the folder `source`."""
+    models = folder / "models"
+    models.mkdir(parents=True, exist_ok=True)
+    return models / f"{source.name}-{ending}"
 
 
 def _prepare_openvino(environment: Path, source: Path, converted: Path, precision: str) -> PeerFiles:

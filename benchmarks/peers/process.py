@@ -16,15 +16,16 @@ from typing import Any
 
 import psutil
 
-from benchmarks.peer_files import prepare
+from benchmarks.measure import ROOT
+from benchmarks.peers.files import prepare
 
-# This maps each value of batchrun's --precision to the dtype name that peers.py takes.
+# This maps each value of batchrun's --precision to the dtype name that serve.py takes.
 DTYPES = {"bf16": "bfloat16", "fp32": "float32", "int8-dynamic": "int8"}
 _POLL_SECONDS = 0.2
 
 
 class PeerProcess:
-    """Controls a process that runs peers.py.
+    """Controls a process that runs serve.py.
 
     The process reads the path of a file of requests from its standard input, and replies by creating a JSON file.
     """
@@ -32,7 +33,7 @@ class PeerProcess:
     def __init__(self, name: str, model: str, precision: str, folder: Path) -> None:
         files = prepare(name, model, precision, folder)
         self._name = name
-        self._command = [files.python, Path(__file__).with_name("peers.py"), name, files.model, DTYPES[precision]]
+        self._command = [files.python, "-m", "benchmarks.peers.serve", name, files.model, DTYPES[precision]]
         self._environment = os.environ | files.variables
         self._process: psutil.Popen | None = None
 
@@ -46,29 +47,25 @@ class PeerProcess:
             stdout=sys.__stderr__,  # Our standard output is reserved for the table of results.
             text=True,
             env=self._environment,
+            cwd=ROOT,
         )
 
     def wait_until_loaded(self, scratch: Path) -> None:
         """Wait for the model to load, and suspend the peer."""
-        self._wait_for(self._ready_file(scratch), timeout_s=None)
+        self._wait_for(self._ready_file(scratch))
         self._for_all_processes(psutil.Process.suspend)
 
     def answer(self, rendered_file: Path, timeout_s: float | None) -> dict[str, Any] | None:
         """Return the peer's time, version and answers for a file of tokenised ("rendered") requests.
 
-        After `timeout_s`, kill the peer and return None. The next call then launches it again.
+        Return None if it takes longer than `timeout_s`. The peer stays loaded even then.
         """
-        if self._process is None:
-            self.launch(rendered_file.parent)
-            self.wait_until_loaded(rendered_file.parent)
         assert self._process is not None
-        self._for_all_processes(psutil.Process.resume)
-        print(rendered_file, file=self._process.stdin, flush=True)
-
         reply_file = rendered_file.with_suffix(f".{self._name}.json")
-        if not self._wait_for(reply_file, timeout_s):
-            self.close()
-            return None
+        reply_file.unlink(missing_ok=True)
+        self._for_all_processes(psutil.Process.resume)
+        print(json.dumps([str(rendered_file), timeout_s]), file=self._process.stdin, flush=True)
+        self._wait_for(reply_file)
         self._for_all_processes(psutil.Process.suspend)
         return json.loads(reply_file.read_text())
 
@@ -81,17 +78,13 @@ class PeerProcess:
     def _ready_file(self, scratch: Path) -> Path:
         return scratch / f"{self._name}.ready"
 
-    def _wait_for(self, path: Path, timeout_s: float | None) -> bool:
-        """Wait for the peer to create the file. Return False if `timeout_s` passes first."""
+    def _wait_for(self, path: Path) -> None:
+        """Wait for the peer to create the file."""
         assert self._process is not None
-        started = time.monotonic()
         while not path.exists():
             if self._process.poll() is not None:
                 raise SystemExit(f"{self._name} exited with {self._process.returncode}")
-            if timeout_s is not None and time.monotonic() - started > timeout_s:
-                return False
             time.sleep(_POLL_SECONDS)
-        return True
 
     def _for_all_processes(self, action: Callable[[psutil.Process], None]) -> None:
         """Apply the action to the peer's process and to its descendants, any of which may have ended."""

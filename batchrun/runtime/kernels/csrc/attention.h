@@ -28,6 +28,10 @@ constexpr int TILES_PER_THREAD = 6;  // Aim for this many tiles per thread, so t
 constexpr float NO_SCORE = -1e30f;   // This stands in for -infinity, which would give NaN when subtracted from itself.
 // A score may exceed its query's `peak` by this much (so a weight may reach 2^16) before the running sums are rescaled.
 constexpr float HEADROOM = 16;
+// Prefetching works best at an even pace. A quarter of the next block is fetched while keys are copied, a quarter while
+// values are, and the other half before the three stages of the arithmetic.
+constexpr int KEYS_PER_FETCH = 4;
+constexpr int FETCHES_PER_STAGE = KEY_BLOCK / 2 / 3 + 1;
 
 // Adjacent keys in the KV cache, and the adjacent rows that attend to them, as in scheduling/step.py.
 struct Segment {
@@ -65,17 +69,22 @@ struct AttentionInputs {
   const float* sinks;
 };
 
-// A range of memory that will be needed next. It is prefetched a few cache lines at a time during other work, because
+// The keys and values of the block that is needed next. They are prefetched a few at a time during other work, because
 // decoding is limited by memory bandwidth.
+template <class T>
 struct Ahead {
-  const char* next;
-  const char* end;
+  const T* keys;
+  const T* values;
+  int dim;
+  const int64_t* offset;  // The next key's offset in the KV cache.
+  const int64_t* end;
 
-  void fetch(int lines) {
-    while (lines > 0 && next < end) {
-      prefetch_to_l2(next);
-      lines--;
-      next += CACHE_LINE;
+  void fetch(int num_keys) {
+    for (const int64_t* stop = std::min(offset + num_keys, end); offset < stop; offset++) {
+      for (int i = 0; i < dim; i += CACHE_LINE / sizeof(T)) {
+        prefetch_to_l2(keys + *offset + i);
+        prefetch_to_l2(values + *offset + i);
+      }
     }
   }
 };
@@ -84,30 +93,19 @@ struct Ahead {
 // the first VECTORS vectors of each row of `target` [ROWS][KEY_BLOCK] if ADDS, and otherwise replaces them.
 template <class T, int ROWS, int VECTORS, bool ADDS>
 __attribute__((noinline)) void multiply_rows(const Word* left, int64_t stride, const Word* right, int depth,
-                                             float* target, Ahead& ahead) {
+                                             float* target) {
   Floats sums[ROWS][VECTORS];
   UNROLLED(row, ROWS) {
     UNROLLED(v, VECTORS) sums[row][v] = ADDS ? load<Floats>(target + row * KEY_BLOCK + v * WIDTH) : Floats{};
   }
-  const auto add_next_word = [&] {
+#pragma GCC unroll 2
+  for (int k = 0; k < depth; k++) {
     Words right_words[VECTORS];
-    UNROLLED(v, VECTORS) right_words[v] = load<Words>(right + v * WIDTH);
+    UNROLLED(v, VECTORS) right_words[v] = load<Words>(right + k * KEY_BLOCK + v * WIDTH);
     UNROLLED(row, ROWS) {
-      const Words left_word = left[row * stride] + Words{};
+      const Words left_word = left[row * stride + k] + Words{};
       UNROLLED(v, VECTORS) sums[row][v] = dot<T>(sums[row][v], right_words[v], left_word);
     }
-    left++;
-    right += KEY_BLOCK;
-  };
-  const Word* left_end = left + depth;
-  while (left < left_end && ahead.next < ahead.end) {
-    prefetch_to_l2(ahead.next);
-    prefetch_to_l2(ahead.next + CACHE_LINE);
-    add_next_word();
-    ahead.next += 2 * CACHE_LINE;
-  }
-  while (left < left_end) {
-    add_next_word();
   }
   UNROLLED(row, ROWS) {
     UNROLLED(v, VECTORS) store(target + row * KEY_BLOCK + v * WIDTH, sums[row][v]);
@@ -182,7 +180,7 @@ class Tile {
     for (int query = 0; query < num_queries; query++) {
       const T* source = in.queries + offset_of(query);
       for (int word = 0; word < words; word += WIDTH) {
-        store(queries + query * padded_words + word, words_of(source, word));
+        store(queries + query * padded_words + word, words_of(source, word, words));
       }
       position[query] = in.positions[(first_query + query) / group];
       peak[query] = NO_SCORE;
@@ -191,8 +189,8 @@ class Tile {
   }
 
   // Returns a vector of a head's words from `first_word` on, padded with zeros past the head's end.
-  Floats words_of(const T* head, int first_word) const {
-    return load_some(reinterpret_cast<const float*>(head) + first_word, words - first_word);
+  static Floats words_of(const T* head, int first_word, int head_words) {
+    return load_some(reinterpret_cast<const float*>(head) + first_word, head_words - first_word);
   }
 
   // Passes to `advance` each block that ends in this segment for some query of the tile.
@@ -236,17 +234,11 @@ class Tile {
   // Attends to the block from the previous call, while prefetching the keys and values of `next`.
   void advance(Block next) {
     const Block block = std::exchange(upcoming, next);
+    std::swap(offsets, upcoming_offsets);
+    locate(next, upcoming_offsets);
     if (block.length == 0) return;
-    // Prefetch only the keys in the next block's own segment, since the keys in its ancestors are stored elsewhere.
-    const int num_inherited = std::max(links[next.segment].first_key - next.first_key, 0);
-    const auto ahead_in = [&](const T* cache) {
-      const T* begin = cache + cache_offset(next.segment, next.first_key + num_inherited);
-      const T* end = begin + std::max(next.length - num_inherited, 0) * dim;
-      return Ahead{reinterpret_cast<const char*>(begin), reinterpret_cast<const char*>(end)};
-    };
-    Ahead next_keys = ahead_in(in.keys);
-    Ahead next_values = ahead_in(in.values);
-    gather(block, next_keys);
+    Ahead<T> ahead = {in.keys, in.values, dim, upcoming_offsets, upcoming_offsets + next.length};
+    gather(block, ahead);
     // Split the queries into batches of nearly equal size. A very small batch would have too few independent sums to
     // hide the latency of the multiply-adds.
     const int count = block.end_query - block.begin_query;
@@ -254,59 +246,73 @@ class Tile {
     for (int batch = 0; batch < num_batches; batch++) {
       const int end = block.begin_query + count * (batch + 1) / num_batches;
       const int begin = block.begin_query + count * batch / num_batches;
-      attend(block, begin, end, next_values);
+      attend(block, begin, end, ahead);
     }
+    ahead.fetch(KEY_BLOCK);
   }
 
-  // Returns where one of a segment's keys, or its value, lies in the KV cache.
-  int64_t cache_offset(int segment, int key) const {
-    return (kv_head * in.num_slots + in.segments[segment].slot + key - links[segment].first_key) * dim;
+  // Writes where each of a block's keys, and its value, lies in the KV cache. The last key also pads the block.
+  void locate(const Block& block, int64_t* target) const {
+    if (block.length == 0) return;
+    int end = block.length;
+    for (int segment = block.segment; end > 0; segment = links[segment].parent) {
+      const int keys_before = links[segment].first_key - block.first_key;  // Those of the block in its ancestors.
+      const int64_t first_slot = kv_head * in.num_slots + in.segments[segment].slot - keys_before;
+      const int begin = std::clamp(keys_before, 0, end);
+      for (int key = begin; key < end; key++) {
+        target[key] = (first_slot + key) * dim;
+      }
+      end = begin;
+    }
+    std::fill(target + block.length, target + KEY_BLOCK, target[block.length - 1]);
   }
 
   // Copies a block from the KV cache into `keys` and `values`. Both are padded with the last key, which gets no weight.
-  void gather(const Block& block, Ahead& ahead) {
-    int64_t offsets[KEY_BLOCK];
-    for (int key = block.length - 1, segment = block.segment; key >= 0; key--) {
-      while (block.first_key + key < links[segment].first_key) {
-        segment = links[segment].parent;
-      }
-      offsets[key] = cache_offset(segment, block.first_key + key);
-    }
-    std::fill(offsets + block.length, offsets + KEY_BLOCK, offsets[block.length - 1]);
+  __attribute__((noinline)) void gather(const Block& block, Ahead<T>& shared_ahead) {
+    // The compiler must assume that storing a word may change any member, so the loops work on local copies.
+    Ahead<T> ahead = shared_ahead;
+    const int64_t* const places = offsets;
+    const T* const cached_keys = in.keys;
+    const T* const cached_values = in.values;
+    const int head_words = words;
+    const int length = block.length;
 
     // Transpose the keys, in squares of WIDTH keys by WIDTH words.
-    for (int key = 0; key < block.length; key += WIDTH) {
-      for (int word = 0; word < words; word += WIDTH) {
+    for (int key = 0; key < length; key += WIDTH) {
+      ahead.fetch(WIDTH / KEYS_PER_FETCH);
+      for (int word = 0; word < head_words; word += WIDTH) {
         Floats square[WIDTH];
-        if (word + WIDTH <= words) {
-          UNROLLED(i, WIDTH) square[i] = load<Floats>(in.keys + offsets[key + i] + word * PER_WORD<T>);
+        if (word + WIDTH <= head_words) {
+          UNROLLED(i, WIDTH) square[i] = load<Floats>(cached_keys + places[key + i] + word * PER_WORD<T>);
         } else {
           for (int i = 0; i < WIDTH; i++) {
-            square[i] = words_of(in.keys + offsets[key + i], word);
+            square[i] = words_of(cached_keys + places[key + i], word, head_words);
           }
         }
-        ahead.fetch(WIDTH * WIDTH / 32);  // Prefetch half as many cache lines as the square occupies.
         transpose(square);
         UNROLLED(i, WIDTH) store(&keys[word + i][key], square[i]);
       }
     }
 
     // Copy the values. In bfloat16, each word pairs up the same dimension of two adjacent tokens, as `dot` requires.
-    for (int word = 0; word < words; word += WIDTH) {
-      const int column = word * PER_WORD<T>;
-      for (int k = 0; k < weight_words_for(block.length); k++) {
+    for (int k = 0; k < weight_words_for(length); k++) {
+      if (k * PER_WORD<T> % KEYS_PER_FETCH == 0) ahead.fetch(1);
+      const T* first_value = cached_values + places[k * PER_WORD<T>];
+      const T* second_value = cached_values + places[(k + 1) * PER_WORD<T> - 1];
+      for (int word = 0; word < head_words; word += WIDTH) {
+        const unsigned column = word * PER_WORD<T>;
         Word* target = &values[column / KEY_BLOCK][k][column % KEY_BLOCK];
-        const Words first = (Words)words_of(in.values + offsets[k * PER_WORD<T>], word);
+        const Words first = (Words)words_of(first_value, word, head_words);
         if constexpr (PER_WORD<T> == 1) {
           store(target, first);
         } else {
-          const Words second = (Words)words_of(in.values + offsets[2 * k + 1], word);
+          const Words second = (Words)words_of(second_value, word, head_words);
           store(target, (first & 0xffff) | (second << 16));
           store(target + WIDTH, (first >> 16) | (second & 0xffff0000));
         }
-        ahead.fetch(1);
       }
     }
+    shared_ahead = ahead;
   }
 
   // Returns the number of words that hold the weights of `num_keys` keys. AMX needs a multiple of its register width.
@@ -315,7 +321,7 @@ class Tile {
   }
 
   // Adds the gathered block to the running outputs of the queries from `begin` to `end` (at most ROWS of them).
-  void attend(const Block& block, int begin, int end, Ahead& ahead) {
+  void attend(const Block& block, int begin, int end, Ahead<T>& ahead) {
     const int rows = end - begin;
     const int first_position = block.first_key + in.segments[block.segment].position - links[block.segment].first_key;
     // Keys that none of the queries sees are left out. They would only add zeros.
@@ -323,24 +329,26 @@ class Tile {
         block.is_all_seen
             ? KEY_BLOCK
             : std::min(*std::max_element(position + begin, position + end) - first_position + 1, block.length);
+    ahead.fetch(FETCHES_PER_STAGE);
     multiply<false>(queries + begin * padded_words, padded_words, rows, keys[0], ON_AMX<T> ? padded_words : words,
-                    (length + WIDTH - 1) / WIDTH, scores[0], ahead);
+                    (length + WIDTH - 1) / WIDTH, scores[0]);
+    ahead.fetch(FETCHES_PER_STAGE);
     if (in.score_cap) cap_scores(rows, length);
     if (block.is_all_seen) {
       weigh<false>(begin, rows, first_position, length);
     } else {
       weigh<true>(begin, rows, first_position, length);
     }
+    ahead.fetch(FETCHES_PER_STAGE);
     for (int v = 0; v < vectors; v += BLOCK_VECTORS) {
       multiply<true>(weights[0], WEIGHT_WORDS, rows, values[v / BLOCK_VECTORS][0], weight_words_for(length),
-                     std::min(vectors - v, BLOCK_VECTORS), output_at(begin, v), ahead);
+                     std::min(vectors - v, BLOCK_VECTORS), output_at(begin, v));
     }
   }
 
   // Does what multiply_rows does, for numbers of rows and of vectors that are known only at run time.
   template <bool ADDS>
-  void multiply(const Word* left, int stride, int rows, const Word* right, int depth, int num_vectors, float* target,
-                Ahead& ahead) {
+  void multiply(const Word* left, int stride, int rows, const Word* right, int depth, int num_vectors, float* target) {
     if constexpr (ON_AMX<T>) {
       // AMX always writes whole registers of SIDE rows, which could overwrite the outputs of other queries. So the
       // product goes to `scores`. If ADDS, it is then added to `target`. Otherwise `target` is `scores` itself.
@@ -349,7 +357,7 @@ class Tile {
         with_constant<2>(round_up(rows, amx::SIDE) / amx::SIDE, [&](auto height) {
           with_constant<2>(num_vectors - v, [&](auto width) {
             amx::multiply<height.value, width.value, KEY_BLOCK>({left, stride, amx::SIDE}, right + v * WIDTH, depth,
-                                                                sums + v * WIDTH, true, [&] { ahead.fetch(16); });
+                                                                sums + v * WIDTH, true, [] {});
           });
         });
       }
@@ -367,7 +375,7 @@ class Tile {
         for (int v = 0; v < num_vectors; v += MAX_VECTORS) {
           with_constant<MAX_VECTORS>(num_vectors - v, [&](auto width) {
             multiply_rows<T, height.value, width.value, ADDS>(left, stride, right + v * WIDTH, depth,
-                                                              target + v * WIDTH, ahead);
+                                                              target + v * WIDTH);
           });
         }
       });
@@ -465,6 +473,10 @@ class Tile {
   const int num_queries;
   const float scale;    // This is log2(e) / sqrt(dim), so that the softmax can use exp2 instead of exp.
   Block upcoming = {};  // The block that the next call to `advance` will process.
+  // Where the keys of the current block and of the upcoming one lie in the KV cache. The two arrays take turns.
+  int64_t offset_arrays[2][KEY_BLOCK];
+  int64_t* offsets = offset_arrays[0];
+  int64_t* upcoming_offsets = offset_arrays[1];
 
   // These have an entry for each query.
   Word* queries;                       // [queries][padded_words]

@@ -19,9 +19,9 @@
 
 constexpr int BLOCK_BYTES = 384 << 10;  // The target size of a block's inputs.
 constexpr int HELPED_THREADS = 3;       // The number of other threads that a thread helps once its own work is done.
-// With up to FEW_TILES tiles, widened weights are not reused enough to be worth a round trip through the L2 cache. So
-// they are widened in chunks of SMALL_CHUNK_BYTES, which stay in L1.
-constexpr int FEW_TILES = 3;
+// With up to FEW_TILES tiles, weights are not reused enough to be worth a round trip through the L2 cache. So they are
+// taken in chunks of SMALL_CHUNK_BYTES, which stay in L1.
+constexpr int FEW_TILES = 8;
 constexpr int SMALL_CHUNK_BYTES = 16 << 10;
 
 // How a matrix's weights are stored, as in panels.py. ALIKE means in the same type as the inputs.
@@ -197,7 +197,7 @@ struct Product {
     alignas(CACHE_LINE) Word widened[MAY_WIDEN ? WIDENS_BY * CHUNK * PANEL : 1];
     bool widens = false;
     if constexpr (MAY_WIDEN) widens = num_tiles > Arithmetic::MAX_TILES_UNWIDENED;
-    const int chunk_words = widens && !USES_AMX && num_tiles <= FEW_TILES ? SMALL_CHUNK : CHUNK;
+    const int chunk_words = !USES_AMX && num_tiles <= FEW_TILES ? SMALL_CHUNK : CHUNK;
     // Without AMX, the rows are spread evenly over the tiles, and the first `num_larger` tiles get one extra row. A
     // very small tile would have too few independent sums to hide the latency of the multiply-adds.
     const int all_tiles = (rows + ROWS - 1) / ROWS;

@@ -37,7 +37,13 @@ struct Operands {
   // Moves on to the next word of weights, and prefetches a little from `ahead`.
   void advance() {
     prefetch_to_l2(ahead);
-    if (ahead_stride > CACHE_LINE) prefetch_to_l2(ahead + CACHE_LINE);
+    if (ahead_stride > CACHE_LINE) {
+      prefetch_to_l2(ahead + CACHE_LINE);
+      if (ahead_stride > 3 * CACHE_LINE) {  // A lone tile has to fetch as much as it reads.
+        prefetch_to_l2(ahead + 2 * CACHE_LINE);
+        prefetch_to_l2(ahead + 3 * CACHE_LINE);
+      }
+    }
     ahead += ahead_stride;
     weights += PANEL;
   }

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from batchrun.io.folder import OutputFolder
 from batchrun.io.result_batch import ResultBatch
-from batchrun.io.schema import SCHEMA
 
 FLUSH_SECONDS = 2.0
 PART_BYTES = 4 << 20  # A part (one Arrow file of rows) is full once it reaches this size.
@@ -29,7 +28,8 @@ class PartWriter:
         self._folder = folder
         self._run_name = run_name
         self._part_number = 0
-        self._open_part = SCHEMA.empty_table()  # The rows that the newest part holds so far.
+        # The rows that the newest part holds so far. Even an empty table would import pandas. See `warm_up`.
+        self._open_part: pa.Table | None = None
         self._results: list[ResultBatch] = []
         self._tables: list[pa.Table] = []
         self._unflushed_bytes = 0
@@ -77,7 +77,7 @@ class PartWriter:
         self._finish_write()
         if not new_tables:
             return
-        tables = [self._open_part, *new_tables] if len(self._open_part) else new_tables
+        tables = [self._open_part, *new_tables] if self._open_part is not None else new_tables
         part = pa.concat_tables(tables).combine_chunks()
         path = self._folder.path / f"part-{self._run_name}-{self._part_number:05}.arrow"
         if waits:
@@ -91,7 +91,7 @@ class PartWriter:
         self._flushed_at = time.monotonic()
         if part.nbytes >= PART_BYTES:
             self._part_number += 1
-            self._open_part = SCHEMA.empty_table()
+            self._open_part = None
         else:
             self._open_part = part
 

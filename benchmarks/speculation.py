@@ -82,7 +82,7 @@ def compare(title: str, records: list[Record], drafters: Drafters, max_batch: in
     The machine's speed varies by more than 5% over time. The engines' steps are interleaved so that this affects all of
     them equally.
     """
-    plain = engine_with_requests(records, EngineOptions(max_batch=max_batch))
+    plain = engine_with_requests(records, EngineOptions(max_batch=max_batch, speculate="none"))
     speculating = {
         name: engine_with_requests(records, EngineOptions(max_batch=max_batch, **options))
         for name, options in drafters.items()

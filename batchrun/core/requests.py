@@ -25,6 +25,8 @@ SEEN = "_seen"  # Marks a row that was used as a few-shot example for its questi
 # The metadata keys that are searched for a gold value.
 GOLD_FIELDS = (GOLD, "answer", "label", "labels", "gold", "answers", "answerkey", "answer_key", "target", "output")
 
+NOT_ASKED = "not_asked"  # The `status` of a row whose question has an `if` that was false.
+
 # Requests are compared with stored results by three digests, truncated to these NumPy types ("S12" is 12 bytes). The
 # key's digest is the longest, because it must be unique among all rows. The request's and the metadata's digests are
 # only compared with those of the one stored row that has the same key.
@@ -109,6 +111,25 @@ class Example(msgspec.Struct, frozen=True, gc=False):
     answer: tuple[int, ...] | str  # The indices of the correct options, or the text of the answer.
 
 
+class AnswerPart(msgspec.Struct, frozen=True, gc=False):
+    """A value that a condition reads from the answer to an earlier question about the same record."""
+
+    question_id: str
+    column: str  # A column of the results. "probabilities" stands for the largest of them.
+    path: tuple[str, ...] = ()  # The keys that lead to the value, if the column holds JSON.
+
+
+class Condition(msgspec.Struct, frozen=True, gc=False):
+    """A question's `if`, with everything of one record that decides whether it holds."""
+
+    source: str  # A Jinja expression.
+    cells: dict[str, Any]  # The record's cells that it reads.
+    notation: str  # How the record's file writes numbers.
+    parts: dict[str, AnswerPart]  # The answers that it reads, by their names in `source`.
+    request_hashes: dict[str, str]  # The hash of each request whose answer it reads, by question id.
+    is_deterministic: bool  # Whether none of those answers depends on random numbers.
+
+
 class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The inputs and settings that determine an answer.
 
@@ -151,6 +172,9 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     continuation: str | None = None
     continuation_token_ids: list[int] | None = None
     echoes: bool = False  # Whether the answer repeats the prompt, for OpenAI's `echo`.
+    condition: Condition | None = None  # The job gives the query to an engine only once this has proved true.
+    # Whether the document should stay in the KV cache, as a question with a condition may follow. It is not hashed.
+    keeps_document: bool = False
 
     @property
     def kind(self) -> str:
@@ -174,6 +198,11 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     def writes(self) -> bool:
         """Whether the model generates any tokens. Unlike `generates`, this includes reasoning before a decision."""
         return self.generates or self.settings.reason > 0
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether the outcome is the same under any id, since that seeds only sampling."""
+        return self.settings.temperature == 0 and (self.condition is None or self.condition.is_deterministic)
 
     @property
     def option_names(self) -> list[str]:
@@ -270,7 +299,7 @@ class Answer(msgspec.Struct, gc=False):
     prompt_tokens: int
     reused_tokens: int  # The number of prompt tokens that had already been computed for another sequence.
     executed_layers: int
-    execution: str  # How the engine ran the request, such as "cached" or "full".
+    execution: str | None  # How the engine ran the request, such as "cached" or "full".
     generated_tokens: int = 0
     text: str | None = None
     token_ids: list[int] | None = None
@@ -325,6 +354,7 @@ class Answer(msgspec.Struct, gc=False):
     bits_per_byte: float | None = None
     prompt_text: str | None = None  # The prompt of a query that `echoes`.
     prompt_logprobs: list[dict[str, Any]] | None = None
+    status: str | None = None  # NOT_ASKED, or None for an answer.
 
 
 Outcome = Answer | RowError

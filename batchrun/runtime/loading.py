@@ -15,7 +15,6 @@ import torch
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.checkpoints.single_file import FileCheckpoint
 from batchrun.core.errors import Refusal
-from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.answers.tasks import Branch
 from batchrun.runtime.config import DecoderConfig, Feature, ModelConfig
 from batchrun.runtime.device.hardware import has_native_bf16, native_precision, why_int8_is_slow
@@ -37,7 +36,7 @@ from batchrun.runtime.prompts.renderer import Renderer
 from batchrun.runtime.pruning import Pruner, prunable
 from batchrun.runtime.scheduling.scheduler import Scheduler
 from batchrun.runtime.sizing import choose_sizes
-from batchrun.runtime.speculation.loading import load_speculator, tapped_depths
+from batchrun.runtime.speculation.loading import default_speculation, load_speculator, tapped_depths
 
 # The error messages below that mean that the model is too large for this engine start with these words.
 _TOO_LARGE_PREFIXES = ("the model's weights do not fit", "--gpus-per-worker")
@@ -85,8 +84,8 @@ def _load_engine(load_config: LoadConfig, devices: list[torch.device], notify: N
         problem = f"the model's weights do not fit in the free memory of {len(devices)} GPU(s)"
         raise Refusal(f"{problem}; raise --gpus-per-worker, or use --precision int8") from error
 
-    speculator = Speculation()  # The base class drafts nothing.
-    if options.speculate:
+    speculator = default_speculation(load_config, config, network)
+    if options.drafter:
         kernels_for = partial(_choose_kernels, load_config, notify, devices[-1], network.head_kernels.dtype)
         speculator = load_speculator(load_config, config, network, renderer, kernels_for)
     pruner = _load_pruner(load_config, network)
@@ -165,7 +164,7 @@ def _with_exit_at_probes(config: ModelConfig, load_config: LoadConfig) -> ModelC
     options = load_config.options
     if not load_config.probe_depths or not supports(config, Feature.EARLY_EXIT):
         return config
-    if config.exit_depth or config.passes > 1 or options.speculate or options.kv_stats:
+    if config.exit_depth or config.passes > 1 or options.drafter or options.kv_stats:
         return config
     depth = max(load_config.probe_depths)
     if load_config.finds_evidence:  # --evidence uses the middle layer's hidden states, so the exit cannot be earlier.

@@ -104,7 +104,7 @@ def _divide_cache(load_config: LoadConfig, network: Network, cache_bytes: int, m
     if network.state_bytes:
         # Each running sequence needs one state, and so does each shared prefix at which sequences diverge.
         num_useful = 2 * max_batch
-        if load_config.options.speculate or load_config.keeps_documents:
+        if load_config.options.drafter or load_config.keeps_documents:
             num_useful += _SPARE_STATES
         num_fitting = int(cache_bytes * _MAX_STATE_FRACTION) // network.state_bytes
         num_states = min(max(num_fitting, 1), num_useful)

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.peers import CACHE_GIB, CORES, NO_DEADLINE, CutOff, Rendered, group_by_record
 
-_MAX_SLOTS = int(os.environ.get("LLAMA_SLOTS", 16))
+_MAX_SLOTS = 16
 _MAX_CACHE_TOKENS = 1 << 16
 _LETTER_BIAS = 100  # This logit bias is large enough to make a decision always pick one of its letters.
 _POLL_SECONDS = 0.2
@@ -35,7 +35,7 @@ class LlamaCpp:
 
         flags = ["--model", model, "--host", "127.0.0.1", "--port", free_port, "--threads", CORES]
         flags += ["--parallel", _MAX_SLOTS, "--ctx-size", self._cache_tokens]
-        flags += ["--cache-ram", 0, "--offline", "--log-disable", "--flash-attn", os.environ.get("LLAMA_FA", "on")]
+        flags += ["--cache-ram", 0, "--offline", "--log-disable", "--flash-attn", "on"]
         flags += ["--kv-unified"]  # Without this, the slots are not batched into the same matrix multiplications.
         flags += ["--slot-save-path", tempfile.gettempdir()]  # Nothing is saved, but erasing a slot needs this flag.
         server = subprocess.Popen([os.environ["LLAMA_SERVER"], *map(str, flags)])

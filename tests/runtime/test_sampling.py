@@ -13,9 +13,10 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.kernels.filters import filtered_weights, filters_of
+from batchrun.runtime.kernels.greedy import best_tokens
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.kernels.streams import seeded, stream_key
-from batchrun.runtime.sampling.draw import best_tokens, numbers_per_token, sample
+from batchrun.runtime.sampling.draw import numbers_per_token, sample
 
 KERNELS = PlainKernels(torch.device("cpu"), torch.float32)
 

@@ -409,8 +409,11 @@ class EngineOptions:
     max_batch: Count | None = option(
         None, "The most sequences to run at once.", heading=Heading.HARDWARE, default_text="by device"
     )
-    speculate: Literal["ngram", "mtp", "medusa", "eagle3", "draft"] | None = option(
-        None, "How to propose draft tokens while few sequences run. It changes no answer.", heading=Heading.SPECULATION
+    speculate: Literal["ngram", "mtp", "medusa", "eagle3", "draft", "none"] | None = option(
+        None,
+        "How to propose draft tokens while few sequences run. It changes no answer.",
+        heading=Heading.SPECULATION,
+        default_text="ngram on most CPUs",
     )
     draft: str | None = option(
         None,
@@ -466,6 +469,11 @@ class EngineOptions:
         check=checks.assignments,
         is_repeatable=True,
     )
+
+    @property
+    def drafter(self) -> str | None:
+        """The drafter that was asked for by name, if any."""
+        return None if self.speculate == "none" else self.speculate
 
     @property
     def pruning(self) -> tuple[int, int]:

@@ -74,8 +74,8 @@ def find_draft(options: EngineOptions) -> Checkpoint | None:
     name = options.draft
     if name is None:
         return None
-    if options.speculate == "ngram":
-        raise Refusal("--speculate ngram takes no --draft")
+    if options.speculate in ("ngram", "none"):
+        raise Refusal(f"--speculate {options.speculate} takes no --draft")
     if options.speculate == "draft":
         return find_model(name, revision=None, options=FileOptions())
 

@@ -44,12 +44,21 @@ class Branches:
     """Holds the tasks in progress, and adds their branches to the scheduler and removes them again."""
 
     def __init__(
-        self, load_config: LoadConfig, renderer: Renderer, network: Network, cache: KVCache, pruner: Pruner | None
+        self,
+        load_config: LoadConfig,
+        renderer: Renderer,
+        network: Network,
+        cache: KVCache,
+        pruner: Pruner | None,
+        speculates: bool,
     ) -> None:
         self.unfinished: dict[int, Task] = {}  # Keyed by request id.
         self.finished: list[tuple[int, Outcome]] = []  # These (request id, outcome) pairs wait for the engine.
         # The bit that routes a token through the LoRA adapter, or 0 without one. It is set in every generated token id.
         self.adapter_mark = marks.ADAPTED if load_config.placement else 0
+        # With an early exit, the logits of any token may decide to run more layers. A network that cannot share its
+        # cache takes only one token after the prompt.
+        self._feeds_forced_tokens = network.can_share and not renderer.config.exit_depth
         self._renderer = renderer
         self._network = network
         self._cache = cache
@@ -58,10 +67,8 @@ class Branches:
         self._keeps_documents = load_config.keeps_documents
         self._openings = Openings() if load_config.keeps_openings else None
         self._constraints = Constraints(renderer)
-        options = load_config.options
-        self._answers = AnswerBuilder(
-            renderer, network, cache, execution=options.execution, speculates=options.speculate is not None
-        )
+        execution = load_config.options.execution
+        self._answers = AnswerBuilder(renderer, network, cache, execution=execution, speculates=speculates)
 
     def start(self, scheduler: Scheduler[Branch]) -> None:
         """Attach an empty scheduler, and forget all unfinished tasks. This must be called before the first `submit`."""
@@ -109,6 +116,15 @@ class Branches:
         """
         paths = self.scheduler.batch_slots
         batch = self.batch
+        if self._feeds_forced_tokens:
+            may_be_forced = batch.is_constrained[batch_slots] & batch.is_writing[batch_slots] & ~is_ahead
+            is_left = np.ones(len(batch_slots), bool)
+            is_left[may_be_forced] = [
+                not self._feed_forced_tokens(slot) for slot in batch_slots[may_be_forced].tolist()
+            ]
+            batch_slots = batch_slots[is_left]
+            is_ahead = is_ahead[is_left]
+
         has_ended = ~batch.is_writing[batch_slots]
         is_full = ~is_ahead & (paths.room[batch_slots] == 0)
         for path in paths.sequences[batch_slots[has_ended | is_full]]:
@@ -122,6 +138,19 @@ class Branches:
         needs_token = is_writing & ~is_ahead
         if needs_token.any():
             paths.extend(batch_slots[needs_token], tokens[needs_token])
+
+    def _feed_forced_tokens(self, batch_slot: int) -> bool:
+        """Append the tokens that a constraint forces after the newest one, for the next step to compute all at once.
+
+        Return whether that has extended the path. It has not if no token is forced, or if the generation has ended.
+        """
+        path = self.scheduler.batch_slots.sequences[batch_slot]
+        drawn_token = int(self.batch.newest[batch_slot])
+        forced_tokens = self.batch.append_forced(batch_slot, self.scheduler.batch_slots.room_in_tail(batch_slot) - 1)
+        if not forced_tokens or not self.batch.is_writing[batch_slot]:
+            return False
+        self.scheduler.extend_by(path, [token | self.adapter_mark for token in (drawn_token, *forced_tokens)])
+        return True
 
     def end(self, branch: Branch, error: RowError | None = None) -> None:
         """Remove a branch from the tree. If it was the task's last open branch, append the outcome to `finished`."""
@@ -236,10 +265,13 @@ class Branches:
         origin = prompt if prompt.pictures or prompt.writer else None
         num_read = len(prompt.scored_ids) or 1  # The number of final prompt tokens whose logits are needed.
         # The number of leading tokens (the document) that stay cached after the branch ends, for later questions.
-        num_kept = prompt.prefix_length if self._keeps_documents and not window else 0
+        keeps_document = self._keeps_documents or branch.task.query.keeps_document
+        num_kept = prompt.prefix_length if keeps_document and not window else 0
         if self._openings and not (window or origin or generated):
             num_kept = self._openings.length_in(branch.task, token_ids)
-        branch.path = self.scheduler.add(branch, token_ids, room, origin, num_read, unguided_ids, num_kept)
+        # A question with a condition comes after its document has been read, and must use it before it is dropped.
+        is_first = branch.task.query.condition is not None
+        branch.path = self.scheduler.add(branch, token_ids, room, origin, num_read, unguided_ids, num_kept, is_first)
 
     def _leave_tree(self, branch: Branch) -> None:
         if not branch.is_counted:  # With a sliding window, a branch leaves the tree many times. Count it once.

@@ -33,7 +33,11 @@ class Intake:
     def add(self, request_id: int, key: Key, query: Query, reads_ahead: bool) -> None:
         """Queue a query. With `reads_ahead`, other threads start to tokenise its document."""
         passage = self._read_ahead.start(query) if reads_ahead and self._renderer.has_tokenizer else None
-        self.backlog.append(Waiting(request_id, key, query, passage))
+        waiting = Waiting(request_id, key, query, passage)
+        if query.condition:  # Its document is in the KV cache, but not for long.
+            self.backlog.appendleft(waiting)
+        else:
+            self.backlog.append(waiting)
 
     def submit_for(self, seconds: float) -> None:
         """Tokenise queries and add them to the tree for about `seconds`. At least one is added, if any is waiting."""

@@ -75,7 +75,7 @@ class BatchrunSpec(EngineSpec):
             "--adapter": load_config.adapter,
             "--chat-template": load_config.checkpoint.template_file,
             "--prompt-format": load_config.prompt_format != PromptFormat(),
-            "--speculate": options.speculate,
+            "--speculate": options.drafter,
             "--kv-stats": options.kv_stats,
             "--tap-layers": load_config.tap_layers,
             "--evidence": load_config.finds_evidence,

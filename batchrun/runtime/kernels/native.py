@@ -18,6 +18,7 @@ from torch import Tensor
 from batchrun.runtime.config import DeltaShape, Heads, Nonlinearities
 from batchrun.runtime.kernels.delta import DeltaRule
 from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
+from batchrun.runtime.kernels.greedy import Masks
 from batchrun.runtime.kernels.panels import Gate, Matrix, Packer, PanelProduct, fits_panels
 from batchrun.runtime.kernels.plain import (
     DEFAULT_NONLINEARITIES,
@@ -38,6 +39,7 @@ from batchrun.runtime.transfers import upload
 
 MAX_HEAD_DIM = 512  # As in csrc/attention.h.
 _MAX_VECTOR_FLOATS = 16  # The number of floats in the widest vector register, that of AVX-512.
+_NO_MASK = -1  # As in csrc/greedy.h.
 
 _POINTER: type = ctypes.c_void_p
 _INT: type = ctypes.c_int
@@ -54,6 +56,7 @@ _PARAMETER_TYPES: dict[str, list[type]] = {
     "norm_and_gate": 4 * [_POINTER] + [_INT, _INT, _FLOAT, _INT],
     "delta_rule": 6 * [_POINTER] + 7 * [_INT],
     "sampling_weights": 3 * [_POINTER] + 3 * [_INT],
+    "best_tokens": 5 * [_POINTER] + 4 * [_INT],
     "random_bits": 3 * [_POINTER] + 3 * [_INT],
     "pack": [_POINTER, _POINTER, _INT],
     "multiply": [_INT, _POINTER, _POINTER, _POINTER, _INT],
@@ -123,6 +126,12 @@ def _pointers(*tensors: Tensor) -> list[int]:
     return [tensor.data_ptr() for tensor in tensors]
 
 
+def _keys_and_values(cache: Tensor) -> list[int]:
+    """Return the addresses of the two halves of a layer's KV cache. Indexing it would take several times as long."""
+    (keys,) = _pointers(cache)
+    return [keys, keys + cache.nbytes // 2]
+
+
 class NativeKernels(PlainKernels):
     """Runs the operations that `PlainKernels` describes in one variant of the compiled library.
 
@@ -147,12 +156,17 @@ class NativeKernels(PlainKernels):
         self._norm_and_gate = _bind(library, "norm_and_gate", dtype)
         self._delta_rule = _bind(library, "delta_rule", dtype)
         self._mix_experts = _bind(library, "mix_experts", dtype)
+        self._best_tokens = {each: _bind(library, "best_tokens", each) for each in (dtype, torch.float32)}
         # The next three do not depend on the model's dtype, so the library exports only one version of each.
         self._sampling_weights = _bind(library, "sampling_weights", torch.float32)
         self._random_bits = _bind(library, "random_bits", torch.int64)
         self._packer = Packer(_bind(library, "pack", torch.float32), library.panel_width(), self._threads)
         self._multiply = partial(_bind(library, "multiply", dtype), self._threads)
         self._multiply_fp32 = partial(_bind(library, "multiply", torch.float32), self._threads)
+
+    @property
+    def keeps_same_bits(self) -> bool:
+        return not self.failed
 
     def linear(self, weight: Tensor, bias: Tensor | None, is_gated: bool = False) -> Linear:
         if fits_panels(weight, self.dtype):
@@ -251,7 +265,8 @@ class NativeKernels(PlainKernels):
         num_rows = qkv.shape[0]
         heads = qkv.shape[1] // dim - 2 * kv_heads  # A row of `qkv` holds the query, key and value heads.
         queries = qkv.new_empty((num_rows, heads, dim))
-        pointers = _pointers(qkv, queries, cache[0], cache[1], placement.slots, placement.cos, placement.sin)
+        pointers = _pointers(qkv, queries) + _keys_and_values(cache)
+        pointers += _pointers(placement.slots, placement.cos, placement.sin)
         norm_pointers = _pointers(norms.query, norms.key) if norms else (None, None)
         epsilon = norms.epsilon if norms else 0.0
         self._rotate_and_store(
@@ -269,7 +284,11 @@ class NativeKernels(PlainKernels):
             _, kv_heads, num_slots, dim = cache.shape
             output = torch.empty_like(queries)
             self._attend(
-                *_pointers(queries, cache[0], cache[1], output, positions, segments),
+                *_pointers(queries),
+                *_keys_and_values(cache),
+                output.data_ptr(),
+                positions.data_ptr(),
+                segments.data_ptr(),
                 None if sinks is None else _pointers(sinks)[0],
                 num_segments,
                 num_rows,
@@ -323,6 +342,19 @@ class NativeKernels(PlainKernels):
         output = torch.empty_like(gates)
         self._norm_and_gate(*_pointers(heads, gates, weight, output), heads_in_all_rows, dim, epsilon, self._threads)
         return output
+
+    def best_tokens(self, logits: Tensor, masks: Masks | None = None) -> tuple[Tensor, Tensor]:
+        num_rows, vocab_size = logits.shape
+        logits = (logits if logits.dtype == self.dtype else logits.float()).contiguous()
+        masks = masks or Masks(rows=[], bits=np.zeros((0, 0), np.int32))
+        mask_of_row = np.full(num_rows, _NO_MASK)
+        mask_of_row[masks.rows] = np.arange(len(masks.rows))
+        tables = (upload(masks.bits, self.device, np.int32), upload(mask_of_row, self.device))
+        largest_logits = torch.empty(num_rows)
+        tokens = torch.empty(num_rows, dtype=torch.int64)
+        pointers = _pointers(logits, *tables, largest_logits, tokens)
+        self._best_tokens[logits.dtype](*pointers, num_rows, vocab_size, masks.bits.shape[1], self._threads)
+        return largest_logits, tokens
 
     def sampling_weights(self, logits: Tensor, filters: np.ndarray) -> Tensor:
         num_rows, vocab_size = logits.shape

@@ -22,6 +22,7 @@ from batchrun.runtime.config import CLAMPED_GATE_LIMIT, CLAMPED_GATE_SLOPE, Delt
 from batchrun.runtime.kernels.delta import DeltaRule, plan_chunked
 from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.filters import filtered_weights
+from batchrun.runtime.kernels.greedy import Masks, best_tokens
 from batchrun.runtime.kernels.merge import Merge, merge_partials
 from batchrun.runtime.kernels.plain_attention import batch_pieces
 from batchrun.runtime.kernels.quantised import Quantised
@@ -104,6 +105,11 @@ class PlainKernels:
         self.failed: list[str] = []  # The fast operations that failed their start-up check.
         self.notices: list[str] = []  # What the user has yet to be told.
         self._jump_tables: dict[int, Tensor] = {}
+
+    @property
+    def keeps_same_bits(self) -> bool:
+        """Whether a row's result is the same, bit for bit, whatever else is in its step."""
+        return False
 
     def twin(self) -> "PlainKernels":
         """Return a plain counterpart with the same device and settings, as a reference or a fallback."""
@@ -309,6 +315,10 @@ class PlainKernels:
         return (normed * F.silu(gates.float())).to(self.dtype)
 
     # Sampling. See filters.py and streams.py.
+
+    def best_tokens(self, logits: Tensor, masks: Masks | None = None) -> tuple[Tensor, Tensor]:
+        """Return the maximum of each row of `logits` [rows, vocabulary], and its best token that `masks` allows."""
+        return best_tokens(logits, masks)
 
     def sampling_weights(self, logits: Tensor, filters: np.ndarray) -> Tensor:
         """Return unnormalised fp32 probabilities [rows, vocabulary], with zeros for filtered tokens."""

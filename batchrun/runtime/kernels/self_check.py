@@ -5,6 +5,7 @@ every start-up, so that a kernel that is wrong on some CPU or GPU is never used 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -17,6 +18,7 @@ from batchrun.runtime.config import DecoderConfig, DeltaShape, ExpertShape, Head
 from batchrun.runtime.kernels.delta import History
 from batchrun.runtime.kernels.dynamic_int8 import DynamicInt8
 from batchrun.runtime.kernels.filters import filters_of
+from batchrun.runtime.kernels.greedy import Masks
 from batchrun.runtime.kernels.plain import (
     NO_WINDOW,
     ExpertBiases,
@@ -286,6 +288,15 @@ class _Exercises:
         weight = heads[0, 0]  # Any vector of this size will do.
         yield self._kernels.norm_and_gate(heads, gates, weight, 1e-6)
 
+    def best_tokens(self) -> Results:
+        vocab_size = self._config.vocab_size
+        logits_with_ties = (3 * self._random_fp32(3, vocab_size)).round().to(self._kernels.dtype)
+        bits = torch.randint(1 << 31, (2, math.ceil(vocab_size / 32)), dtype=torch.int32, generator=self._generator)
+        largest_logits, tokens = self._kernels.best_tokens(logits_with_ties, Masks([2, 0], bits.numpy()))
+        yield largest_logits
+        # In a whole id, the tolerance would hide a token that is near the right one.
+        yield torch.stack([(tokens >> shift) & 1 for shift in range(vocab_size.bit_length())])
+
     def sampling_weights(self) -> Results:
         settings = [Settings(temperature=0.7, top_p=0.8), Settings(temperature=2.0, top_k=9, min_p=0.3)]
         logits = 3 * self._random_fp32(len(settings), self._config.vocab_size)
@@ -302,7 +313,7 @@ class _Exercises:
 # The names of all operations that can be checked, in checking order.
 OPERATIONS = [name for name in vars(_Exercises) if not name.startswith("_")]
 # The operations that sampling a token needs.
-SAMPLING = ["sampling_weights", "random_bits"]
+SAMPLING = ["best_tokens", "sampling_weights", "random_bits"]
 
 
 def is_within_rounding(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

@@ -16,11 +16,11 @@ from batchrun.core.errors import ErrorCode, RowError
 from batchrun.core.requests import Example, Query
 from batchrun.core.values import LETTERS
 from batchrun.core.verdicts import rotation_shifts
+from batchrun.runtime.kernels.greedy import best_tokens
 from batchrun.runtime.kinds.kind import Columns, Decision, Reading, Readout, right_options
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompt_format import fill
 from batchrun.runtime.prompts.renderer import FewShotExample, Prompt, Renderer
-from batchrun.runtime.sampling.draw import best_tokens
 from batchrun.runtime.transfers import Download, upload
 
 # A multi-label decision asks a yes-or-no question about each option. These are the indices of the two answers.

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from batchrun.core.settings.checks import MOST_LOGPROBS
+from batchrun.runtime.kernels.greedy import best_tokens
 from batchrun.runtime.kinds.kind import TokenScore
 from batchrun.runtime.models.network import Network
 from batchrun.runtime.prompts.renderer import Prompt, Renderer
-from batchrun.runtime.sampling.draw import best_tokens
 from batchrun.runtime.transfers import Download, upload
 
 _ROWS_AT_ONCE = 256  # This limits memory use, since each row expands to one logit per vocabulary entry.

@@ -225,7 +225,8 @@ class Renderer(ModelTokenizer):
         if not appends_special_tokens:
             prompt.ending = (splicer.tokenize, self._ending_text(encoded))
             prompt.leads = (" ", "") if start.is_spaced else ("", " ")
-        if self._needs_prefix_length and query.document is not None and query.settings.layout == "document-first":
+        needs_prefix_length = self._needs_prefix_length or query.keeps_document
+        if needs_prefix_length and query.document is not None and query.settings.layout == "document-first":
             prompt.prefix_length = self._prefix_length(conversation, fixed or self.format, splicer, encoded.token_ids)
         return prompt
 

@@ -32,7 +32,8 @@ class Batch:
         self.num_passes = np.zeros(num_batch_slots, np.int64)  # The number of forward passes since `enter`.
 
         self.is_sampled = np.zeros(num_batch_slots, bool)  # Whether it samples at random rather than greedily.
-        self.adjusts_logits = np.zeros(num_batch_slots, bool)  # Whether it has penalties, a constraint, guidance etc.
+        self.adjusts_logits = np.zeros(num_batch_slots, bool)  # Whether it has penalties, guidance and the like.
+        self.is_constrained = np.zeros(num_batch_slots, bool)
         self.has_logprobs = np.zeros(num_batch_slots, bool)
         # Its temperature, min-p, top-k and top-p, and the state of its stream of random numbers.
         self.filters = np.zeros((num_batch_slots, _FILTER_COLUMNS), np.float32)
@@ -57,6 +58,7 @@ class Batch:
         self.num_passes[batch_slot] = 0
         self.is_sampled[batch_slot] = settings.temperature > 0
         self.adjusts_logits[batch_slot] = generation.adjusts_logits
+        self.is_constrained[batch_slot] = generation.constraint is not None
         self.has_logprobs[batch_slot] = settings.logprobs is not None
         self._has_stop[batch_slot] = bool(generation.watched_texts)
         if settings.temperature > 0:
@@ -116,6 +118,18 @@ class Batch:
         self._num_buffered[batch_slots] = num_buffered + is_buffered
 
         self._examine(batch_slots[needs_examining], tokens[needs_examining])
+
+    def append_forced(self, batch_slot: int, max_count: int) -> list[int]:
+        """Give a generation up to `max_count` tokens that its constraint forces, as if drawn. Return those tokens."""
+        generation = self.generations[batch_slot]
+        tokens: list[int] = []
+        while len(tokens) < max_count and generation.is_writing:
+            token = generation.forced_token()
+            if token is None:
+                break
+            self.append(np.array([batch_slot]), np.array([token]))
+            tokens.append(token)
+        return tokens
 
     def _examine(self, batch_slots: np.ndarray, tokens: np.ndarray) -> None:
         """Flush each buffer, and pass the new token to `Generation.append`. This is the slow path, a Python loop."""

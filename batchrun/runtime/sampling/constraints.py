@@ -1,7 +1,7 @@
 """Constrained decoding: keeps a generation within its JSON schema or regular expression.
 
 llguidance does the matching. `Constraints` compiles each schema or pattern once, a `Constraint` follows one generation
-through it, and `forbidden_tokens` gives the sampler the masks for a batch. llguidance is imported only when needed.
+through it, and `allowed_tokens` gives the sampler the masks for a batch. llguidance is imported only when needed.
 """
 
 import json
@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from tokenizers import Tokenizer
+from tokenizers.decoders import Metaspace
 
 from batchrun.core.errors import ErrorCode, RowError, one_line
 from batchrun.core.grammars import grammar_for
 from batchrun.core.schemas.validation import checked
 from batchrun.core.settings.table import Settings
 from batchrun.runtime.prompts.renderer import Renderer
-from batchrun.runtime.transfers import upload
 
 _TRIAL_TOKENS = 64  # The number of random tokens with which `Constraints.try_out` tests a constraint.
 _CACHED_GRAMMARS = 64
@@ -53,6 +53,14 @@ class Constraint:
         """Whether the output so far is valid, and nothing can follow it."""
         return self.matcher.is_stopped() and self.matcher.is_accepting()
 
+    def forced_token(self) -> int | None:
+        """Return the next token if it is the only one that is allowed, as within a property's name."""
+        if self.is_complete:
+            eos_tokens = self.tokenizer.eos_tokens
+            return eos_tokens[0] if len(eos_tokens) == 1 else None
+        forced_tokens = self.matcher.compute_ff_tokens()
+        return forced_tokens[0] if forced_tokens else None
+
     def accept(self, token: int) -> RowError | None:
         """Advance by a token. Return an error if the constraint can no longer be followed."""
         if not self.matcher.is_error() and self.matcher.consume_token(token):
@@ -64,11 +72,11 @@ class Constraint:
         rng = np.random.default_rng(0)
         for _ in range(count):
             logit_bias = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8)
-            allowed_tokens = np.flatnonzero(logit_bias)  # llguidance gives 0 for a forbidden token.
+            allowed = np.flatnonzero(logit_bias)  # llguidance gives 0 for a forbidden token.
             if self.is_complete and not self.matcher.is_error():
                 break
             # If no token is allowed, feed token 0, so that `accept` reports the matcher's error.
-            token = int(rng.choice(allowed_tokens)) if len(allowed_tokens) else 0
+            token = int(rng.choice(allowed)) if len(allowed) else 0
             error = self.accept(token)
             if error:
                 return error
@@ -158,15 +166,13 @@ class Constraints:
             tokenizer = self._renderer.tokenizer
             # The model may have more logits than the tokenizer has tokens, or fewer. The masks must cover both.
             vocab_size = max(self._vocab_size, tokenizer.get_vocab_size())
-            return LLTokenizer(_with_supported_decoder(tokenizer.to_str()), vocab_size, eos_token_ids)
+            return LLTokenizer(_json_with_supported_decoder(tokenizer), vocab_size, eos_token_ids)
         except ValueError as error:
             return one_line(error)
 
 
-def forbidden_tokens(
-    constraints: list[Constraint], vocab_size: int, device: torch.device, also_allowed: list[int | None]
-) -> Tensor:
-    """Return a mask [constraints, vocab_size] of the tokens that may not come next. Rows are computed in parallel.
+def allowed_tokens(constraints: list[Constraint], also_allowed: list[int | None]) -> np.ndarray:
+    """Return the bits [constraints, words] of the tokens that may come next. Rows are computed in parallel.
 
     `also_allowed` has one entry per constraint: an extra token to allow, such as <think>, or None.
     """
@@ -181,12 +187,7 @@ def forbidden_tokens(
         if token is not None:
             byte, bit = divmod(token, _BITS_PER_BYTE)
             mask_bytes[row, byte] |= 1 << bit
-
-    # The bits are unpacked on the device, which keeps the copy small.
-    shifts = torch.arange(_BITS_PER_BYTE, dtype=torch.uint8, device=device)
-    packed = upload(mask_bytes, device, np.uint8)
-    bits = (packed[..., None] >> shifts) & 1  # [constraints, bytes, 8]
-    return bits.flatten(1)[:, :vocab_size] == 0
+    return bitmask
 
 
 @cache
@@ -197,13 +198,13 @@ def _executor() -> Any:
     return LLExecutor(torch.get_num_threads())
 
 
-def _with_supported_decoder(tokenizer_json: str) -> str:
-    """Rewrite a tokenizer.json's Metaspace decoder, if any, as Replace and ByteFallback, which llguidance supports."""
-    description = json.loads(tokenizer_json)
-    decoder = description["decoder"]
-    if decoder and decoder["type"] == "Metaspace":
-        restore_spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
-        description["decoder"] = {"type": "Sequence", "decoders": [restore_spaces, {"type": "ByteFallback"}]}
+def _json_with_supported_decoder(tokenizer: Tokenizer) -> str:
+    """Return a tokenizer.json. A Metaspace decoder becomes Replace and ByteFallback, which llguidance supports."""
+    if not isinstance(tokenizer.decoder, Metaspace):
+        return tokenizer.to_str()
+    description = json.loads(tokenizer.to_str())
+    restore_spaces = {"type": "Replace", "pattern": {"String": tokenizer.decoder.replacement}, "content": " "}
+    description["decoder"] = {"type": "Sequence", "decoders": [restore_spaces, {"type": "ByteFallback"}]}
     return json.dumps(description)
 
 

@@ -1,4 +1,4 @@
-"""Picks one token from each row of logits: the best one, or a random one from the row's own random stream.
+"""Draws one token from each row of logits, with the row's own random stream.
 
 A random draw is an exponential race, which is equivalent to the Gumbel-max trick. Each candidate gets a random time
 from the exponential distribution, and the one with the largest weight / time wins. Its chance of winning is
@@ -13,12 +13,11 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from batchrun.runtime.kernels.greedy import BLOCK_SIZE, in_blocks, select_blocks
 from batchrun.runtime.kernels.plain import PlainKernels
 
-_BLOCK_SIZE = 256
 _RANDOM_BITS = 52  # The number of random bits in each integer that `kernels.random_bits` returns.
 # The most logits to process at once on each type of device. This limits the memory for temporary tensors.
 _LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
@@ -26,19 +25,7 @@ _LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 def numbers_per_token(num_logits: int) -> int:
     """Return how many random numbers one draw uses: one per block, plus one per token of the winning block."""
-    return math.ceil(num_logits / _BLOCK_SIZE) + _BLOCK_SIZE
-
-
-def best_tokens(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the maximum and the argmax of each row of `logits` [rows, vocabulary].
-
-    The first token wins a tie, and the maximum is NaN if the row contains a NaN. On a CPU, `amax` is vectorised but
-    `max` and `argmax` are not. So those two are only used to pick the best block, and then the best token inside it.
-    """
-    blocks = _in_blocks(logits, padding=-torch.inf)
-    largest_logits, best_blocks = blocks.amax(-1).max(-1)
-    offsets = _select_blocks(blocks, best_blocks).argmax(-1)
-    return largest_logits, best_blocks * _BLOCK_SIZE + offsets
+    return math.ceil(num_logits / BLOCK_SIZE) + BLOCK_SIZE
 
 
 def sample(logits: Tensor, filters: np.ndarray, streams: np.ndarray, kernels: PlainKernels) -> Tensor:
@@ -63,23 +50,9 @@ def sample(logits: Tensor, filters: np.ndarray, streams: np.ndarray, kernels: Pl
 
 def _race(weights: Tensor, times: Tensor) -> Tensor:
     """Return the winning token of each row. `weights` is [rows, vocabulary], `times` is [rows, blocks + block size]."""
-    block_times = times[:, :-_BLOCK_SIZE]
-    token_times = times[:, -_BLOCK_SIZE:]
-    blocks = _in_blocks(weights, padding=0.0)
+    block_times = times[:, :-BLOCK_SIZE]
+    token_times = times[:, -BLOCK_SIZE:]
+    blocks = in_blocks(weights, padding=0.0)
     winning_blocks = (blocks.sum(-1) / block_times).argmax(-1)
-    offsets = (_select_blocks(blocks, winning_blocks) / token_times).argmax(-1)
-    return winning_blocks * _BLOCK_SIZE + offsets
-
-
-def _in_blocks(rows: Tensor, padding: float) -> Tensor:
-    """Reshape [rows, vocabulary] to [rows, blocks, block size], with the last block padded."""
-    num_missing = -rows.shape[1] % _BLOCK_SIZE
-    if num_missing:
-        rows = F.pad(rows, (0, num_missing), value=padding)
-    return rows.unflatten(1, (-1, _BLOCK_SIZE))
-
-
-def _select_blocks(blocks: Tensor, indices: Tensor) -> Tensor:
-    """Return block `indices[row]` of each row, as [rows, block size]."""
-    rows = torch.arange(len(blocks), device=blocks.device)
-    return blocks[rows, indices]
+    offsets = (select_blocks(blocks, winning_blocks) / token_times).argmax(-1)
+    return winning_blocks * BLOCK_SIZE + offsets

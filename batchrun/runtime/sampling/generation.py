@@ -42,8 +42,10 @@ class Generation:
                 is_constrained=bool(constraint),
             )
         has_thinking_budget = self.thought is not None and settings.thinking_budget is not None
+        # Picking the best token obeys a constraint by itself, so that alone needs no adjusted copy of the logits.
+        masks_logits = constraint and (settings.temperature > 0 or self.thought)
         self.adjusts_logits = bool(
-            self.repeats or constraint or has_thinking_budget or settings.guidance != 1 or settings.sanitize_logits
+            self.repeats or masks_logits or has_thinking_budget or settings.guidance != 1 or settings.sanitize_logits
         )
         # The ids of the EOS tokens.
         self.ends = frozenset() if settings.ignore_eos else renderer.eos_token_ids | prompt.extra_end_token_ids
@@ -90,6 +92,15 @@ class Generation:
         if self.thought and not self.thought.is_over:
             return min(num_free, self.thought.num_free_tokens)
         return num_free
+
+    def forced_token(self) -> int | None:
+        """Return the next token if the constraint leaves no choice, and nothing else needs its logits."""
+        settings = self.settings
+        reads_logits = settings.logprobs is not None or settings.sanitize_logits or settings.guidance != 1
+        may_think = self.thought is not None and (self.is_thinking or not self.thought.is_over)
+        if self.constraint is None or reads_logits or may_think or settings.no_repeat_ngram:
+            return None
+        return self.constraint.forced_token()
 
     def extend(self, tokens: list[int]) -> None:
         """Take tokens without examining them. `Endings` must have found that none of them can end the generation."""

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from batchrun.core.settings.checks import MOST_LOGPROBS
+from batchrun.runtime.kernels.greedy import Masks
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.sampling.batch import Batch
-from batchrun.runtime.sampling.constraints import forbidden_tokens
-from batchrun.runtime.sampling.draw import best_tokens, sample
+from batchrun.runtime.sampling.constraints import allowed_tokens
+from batchrun.runtime.sampling.draw import sample
 from batchrun.runtime.sampling.generation import Generation
 from batchrun.runtime.sampling.repetition import ban, penalise
 from batchrun.runtime.sampling.thought import Thought
@@ -81,7 +82,8 @@ class Sampler:
                 largest_scores = scores.amax(-1)
             self.tokens = self._draw(batch, scores, sampled_rows, kernels)
         else:  # Pick greedily for every row, and then overwrite the rows that sample.
-            best_scores, self.tokens = best_tokens(scores)
+            only_constrained = batch.among(batch_slots, batch.is_constrained & ~batch.adjusts_logits)
+            best_scores, self.tokens = kernels.best_tokens(scores, _masks_of(only_constrained))
             if largest_scores is None:
                 largest_scores = best_scores
             if len(sampled_rows):
@@ -136,37 +138,23 @@ class Sampler:
         repeats = {row: generation.repeats for row, generation in generations.items() if generation.repeats}
         thoughts = {row: generation.thought for row, generation in generations.items() if generation.thought}
         penalise(scores, repeats)
-        self._constrain(scores, generations)
+        masks = _masks_of(generations)
+        if masks:
+            masks.apply(scores)
         ban(scores, repeats)
         self._force_thought_tokens(scores, thoughts)
-
-    def _constrain(self, scores: Tensor, generations: dict[int, Generation]) -> None:
-        """Rule out the tokens that would break a row's schema or pattern. A thought is not constrained."""
-        constrained_rows = []
-        constraints = []
-        opening_tokens = []  # For each row, a token like <think> that stays allowed so that the model can think first.
-        for row, generation in generations.items():
-            if generation.constraint and not generation.is_thinking:
-                constrained_rows.append(row)
-                constraints.append(generation.constraint)
-                opening_tokens.append(generation.thought.opening_token if generation.thought else None)
-        if not constraints:
-            return
-        rows = upload(constrained_rows, self._device)
-        is_forbidden = forbidden_tokens(constraints, scores.shape[1], self._device, also_allowed=opening_tokens)
-        scores[rows] = scores[rows].masked_fill_(is_forbidden, -torch.inf)
 
     def _force_thought_tokens(self, scores: Tensor, thoughts: dict[int, Thought]) -> None:
         """Mask all but the tokens that a thought requires next, such as </think> once its budget is spent."""
         allowed_rows = []
-        allowed_tokens = []
+        only_tokens = []
         for row, thought in thoughts.items():
             for token in thought.only_tokens:
                 allowed_rows.append(row)
-                allowed_tokens.append(token)
+                only_tokens.append(token)
         if not allowed_rows:
             return
-        rows, tokens = upload([allowed_rows, allowed_tokens], self._device)
+        rows, tokens = upload([allowed_rows, only_tokens], self._device)
         # The n-gram ban may have set these scores to -inf. Make them finite, or the row would have no token left.
         allowed_scores = _sanitized(scores[rows, tokens])
         scores.index_fill_(0, rows, -torch.inf)  # Assigning a number would upload it, and wait for the device.
@@ -200,6 +188,21 @@ class Sampler:
         for index, (row, count) in enumerate(self._top_logprob_counts.items()):
             by_row[row] = [chosen_logprobs[index], *top_tokens[index][:count], *top_logprobs[index][:count]]
         return by_row
+
+
+def _masks_of(generations: dict[int, Generation]) -> Masks | None:
+    """Return the tokens that would not break each row's schema or pattern. A thought is not constrained."""
+    constrained_rows = []
+    constraints = []
+    opening_tokens = []  # For each row, a token like <think> that stays allowed so that the model can think first.
+    for row, generation in generations.items():
+        if generation.constraint and not generation.is_thinking:
+            constrained_rows.append(row)
+            constraints.append(generation.constraint)
+            opening_tokens.append(generation.thought.opening_token if generation.thought else None)
+    if not constraints:
+        return None
+    return Masks(constrained_rows, allowed_tokens(constraints, also_allowed=opening_tokens))
 
 
 def _sanitized(scores: Tensor) -> Tensor:

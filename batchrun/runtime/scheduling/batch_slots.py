@@ -173,6 +173,14 @@ class BatchSlots(Generic[Task]):
         for sequence in self.sequences[passes_through]:
             self._note_path(sequence)
 
+    def room_in_tail(self, batch_slot: int) -> int:
+        """Return how many tokens a sequence's tail can take at once, leaving a slot for the one that is drawn next."""
+        num_usable = self.num_spare[batch_slot]
+        room = self.room[batch_slot]
+        if num_usable < room:  # Otherwise the sequence can append no token beyond its spare slots.
+            num_usable -= 1
+        return int(min(self._tail_ends[batch_slot] - self._next_slots[batch_slot], num_usable, room))
+
     def extend(self, batch_slots: np.ndarray, tokens: np.ndarray) -> None:
         """Append one token to each of these sequences, for the next step to compute. Each must have a spare slot."""
         batch_slots, tokens = self._with_companions(batch_slots, tokens)

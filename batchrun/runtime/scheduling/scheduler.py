@@ -65,6 +65,7 @@ class Scheduler(Generic[Task]):
         self.num_added = 0
         self.num_waiting_tokens = 0
         self.num_preemptions = 0
+        self.num_appended_tokens = 0  # Those that `extend_by` has been given since the last step.
         # Sequences with this serial number or a later one are not admitted yet. The caller sets it while more prompts
         # are to come, so that a prefix they may share is not freed before they arrive.
         self.held_from: int | None = None
@@ -110,6 +111,7 @@ class Scheduler(Generic[Task]):
         num_read: int = 1,
         companion: list[int] | None = None,
         num_kept: int = 0,
+        is_first: bool = False,
     ) -> Sequence[Task]:
         """Insert a prompt into the radix tree, and return its sequence, which then waits to be admitted.
 
@@ -118,6 +120,7 @@ class Scheduler(Generic[Task]):
         - `num_read` is the number of tokens at the end of the prompt whose logits are needed.
         - `companion` is the prompt of the unguided stream, for classifier-free guidance.
         - `num_kept` is the length of a prefix that stays cached after the sequence ends, until its slots are needed.
+        - `is_first` puts the sequence ahead of those that are waiting.
         """
         most_slots = sum(len(tokens) + room for tokens in (prompt, companion) if tokens)
         if most_slots > self.cache.slots.capacity:
@@ -152,7 +155,7 @@ class Scheduler(Generic[Task]):
                 task=task, leaf=companion_leaf, tail=companion_leaf, prompt_length=len(companion), room=room
             )
         self.num_added += 1
-        self._enqueue(sequence)
+        self._enqueue(sequence, is_first)
         return sequence
 
     def reserve(self) -> bool:
@@ -173,11 +176,13 @@ class Scheduler(Generic[Task]):
     def schedule(self) -> tuple[Step, list[Sequence[Task]]]:
         """Return the next step, and the sequences whose newest token it computes, in the order of their logits.
 
-        The caller must then pass each of those to `BatchSlots.extend`, `queue_layers_after_exit` or `finish`.
-        `reserve` must have succeeded since any sequence was last extended. The step is empty if none can run yet.
+        The caller must then pass each of those to `BatchSlots.extend`, `extend_by`, `queue_layers_after_exit` or
+        `finish`. `reserve` must have succeeded since any sequence was last extended. The step is empty if none can
+        run yet.
         """
         stage = AFTER_EXIT if self._prefilling[AFTER_EXIT] else FIRST_STAGE
         num_to_compute: dict[RadixNode, int] = {}
+        self.num_appended_tokens = 0
 
         # Sequences with draft tokens need logits for the newest token and for every draft token.
         ready = self._speculating
@@ -224,6 +229,16 @@ class Scheduler(Generic[Task]):
         decoding_sequences = self.batch_slots.sequences[decoding_batch_slots].tolist()
         return step, decoding_sequences + ready
 
+    def extend_by(self, sequence: Sequence[Task], tokens: list[int]) -> None:
+        """Append several tokens, which must fit `BatchSlots.room_in_tail`. They are computed as a prompt is."""
+        tail = self.batch_slots.sync(sequence)
+        tail.tokens += tokens
+        self.batch_slots.room[sequence.batch_slot] -= len(tokens)
+        self.batch_slots.num_written[sequence.batch_slot] += len(tokens)
+        self.batch_slots.note_tail(sequence)
+        self._prefilling[FIRST_STAGE].appendleft(sequence)
+        self.num_appended_tokens += len(tokens)
+
     def queue_layers_after_exit(self, sequence: Sequence[Task]) -> None:
         """Queue a sequence for the layers after the early exit. Shared tokens go through those layers only once."""
         self.batch_slots.sync(sequence)
@@ -260,12 +275,8 @@ class Scheduler(Generic[Task]):
         Draft tokens use the tail's spare slots, and must leave a slot for the token that is sampled after them. As a
         side effect, this calls `BatchSlots.sync` on the sequence.
         """
-        room = int(self.batch_slots.room[sequence.batch_slot])
-        num_usable = int(self.batch_slots.num_spare[sequence.batch_slot])
-        if num_usable < room:  # Otherwise the sequence can append no token beyond its spare slots.
-            num_usable -= 1
-        tail = self.batch_slots.sync(sequence)
-        most_tokens = min(len(tail.spare_slots), num_usable)
+        self.batch_slots.sync(sequence)
+        most_tokens = self.batch_slots.room_in_tail(sequence.batch_slot)
         if self.cache.states.capacity:
             return min(most_tokens, self.cache.states.num_free // num_speculating)
         return most_tokens

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from batchrun.checkpoints.checkpoint import Checkpoint
 from batchrun.core.errors import Refusal
+from batchrun.runtime.answers.speculation import Speculation
 from batchrun.runtime.config import DecoderConfig, Feature, ModelConfig
 from batchrun.runtime.kernels.plain import PlainKernels
 from batchrun.runtime.load_config import LoadConfig
@@ -40,7 +41,7 @@ def tapped_depths(load_config: LoadConfig, config: ModelConfig) -> tuple[int, ..
 
     This runs before any weights are loaded, so it also refuses a setup that the config alone rules out.
     """
-    method = load_config.options.speculate
+    method = load_config.options.drafter
     if method and config.exit_depth and has_recurrent_layers(config):
         raise Refusal("--speculate cannot serve a model that has both recurrent layers and an early exit")
     if not supports(config, Feature.LEARNED_DRAFTERS):
@@ -50,6 +51,22 @@ def tapped_depths(load_config: LoadConfig, config: ModelConfig) -> tuple[int, ..
     if method == "eagle3" and load_config.draft:
         return tuple(eagle_config(load_config.draft, config).taps)
     return ()
+
+
+def default_speculation(load_config: LoadConfig, config: ModelConfig, network: Network) -> Speculation:
+    """Return what a job gets without a named drafter: n-gram drafts where they are sure to change nothing, or none.
+
+    The pacer decides by the clock. So drafts would make answers vary from run to run, unless the kernels give a token
+    the same bits in any batch.
+    """
+    options = load_config.options
+    kernel_sets = network.layer_kernels
+    keeps_same_bits = bool(kernel_sets) and all(kernels.keeps_same_bits for kernels in kernel_sets)
+    has_plain_cache = not (has_recurrent_layers(config) or config.exit_depth or options.kv_stats)
+    if options.speculate == "none" or options.execution != "cached" or not (keeps_same_bits and has_plain_cache):
+        return Speculation()
+    pacer = Pacer(_MAX_DRAFT_TOKENS["cpu"], is_fixed=False)
+    return Speculator(name=None, drafter=NgramProposer(), pacer=pacer, trace=None)
 
 
 def load_speculator(
@@ -62,13 +79,13 @@ def load_speculator(
     device_type = next(iter(network.devices)).type
     max_draft_tokens = options.draft_tokens or _MAX_DRAFT_TOKENS[device_type]
     pacer = Pacer(max_draft_tokens, is_fixed=options.draft_tokens is not None)
-    return Speculator(str(options.speculate), drafter, pacer, options.speculation_trace)
+    return Speculator(str(options.drafter), drafter, pacer, options.speculation_trace)
 
 
 def _load_drafter(
     load_config: LoadConfig, config: ModelConfig, network: Network, renderer: Renderer, kernels_for: KernelsFor
 ) -> Drafter:
-    method = str(load_config.options.speculate)
+    method = str(load_config.options.drafter)
     # A `ModelCodeNetwork` is a model run by its author's code (--model-code). If it has its own decoding loop, the
     # `can_share` check below refuses it.
     if isinstance(network, ModelCodeNetwork) and not network.has_own_decoding_loop:
@@ -93,7 +110,7 @@ def _load_learned_drafter(
     load_config: LoadConfig, target: Decoder, renderer: Renderer, kernels_for: KernelsFor
 ) -> Drafter:
     """Load a drafter that has weights: those of --draft, or else the target's own MTP layer."""
-    method = str(load_config.options.speculate)
+    method = str(load_config.options.drafter)
     draft = load_config.draft
     if draft is None:
         if method == "mtp":

@@ -73,7 +73,9 @@ class Speculator(Speculation):
     In each step the engine calls `begin_step`, `add_draft_tokens`, `rows_to_verify`, `verify` and `end_step`, in order.
     """
 
-    def __init__(self, name: str, drafter: Drafter, pacer: Pacer, trace: Path | None) -> None:
+    makes_drafts = True
+
+    def __init__(self, name: str | None, drafter: Drafter, pacer: Pacer, trace: Path | None) -> None:
         self.name = name
         self.drafter = drafter
         self.pacer = pacer
@@ -106,8 +108,7 @@ class Speculator(Speculation):
 
     def begin_step(self) -> bool:
         """Return whether this step has drafts, in which case it needs every generation's newest token on the host."""
-        # A batch slot "is due" if its newest token is waiting for a decoding step.
-        self._batch_size = int(self._branches.scheduler.batch_slots.needs_decode.sum())
+        self._batch_size = self._num_certain_rows()
         self._num_decoding_rows = self._batch_size
         self._num_new_tokens = self._batch_size
         self._slot_moves = []
@@ -126,7 +127,7 @@ class Speculator(Speculation):
         self._drafts = self._empty_drafts()
         self.drafter.fill(self._drafts)
 
-        self._num_decoding_rows = int(scheduler.batch_slots.needs_decode.sum())
+        self._num_decoding_rows = self._num_certain_rows()
         # The scheduler's token ids have this bit set if they are computed with an adapter. It is 0 without one.
         adapter_mark = self._branches.adapter_mark
         for branch, draft in self._drafts.items():
@@ -199,6 +200,11 @@ class Speculator(Speculation):
                 )
         if self._trace:
             self._trace.flush()
+
+    def _num_certain_rows(self) -> int:
+        """Return how many generated tokens wait for this step: the newest of each sequence, and any forced ones."""
+        scheduler = self._branches.scheduler
+        return int(scheduler.batch_slots.needs_decode.sum()) + scheduler.num_appended_tokens
 
     def _empty_drafts(self) -> dict[Branch, Draft]:
         """Return an empty draft for each decoding generation that has spare KV cache slots for draft tokens."""

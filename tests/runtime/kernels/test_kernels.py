@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from batchrun.runtime.config import Nonlinearities
 from batchrun.runtime.kernels import native
 from batchrun.runtime.kernels.flash import plan_flash
+from batchrun.runtime.kernels.greedy import Masks
 from batchrun.runtime.kernels.plain import NO_WINDOW, ExpertBiases, HeadNorms, Placement, PlainKernels
 from batchrun.runtime.models.quantised.schemes import mxfp4_matrix
 from batchrun.runtime.scheduling.scheduler import Scheduler
@@ -303,3 +304,25 @@ def test_a_kernel_that_disagrees_at_start_up_is_replaced_with_a_notice(tiny_mode
     assert re.fullmatch(r"native-\w+\+plain_attention float32", engine.kernels)
     assert "using the plain attention kernel" in capsys.readouterr().out
     assert engine.network.kernels.plan_attention.__func__ is PlainKernels.plan_attention
+
+
+@pytest.mark.parametrize(("variant", "dtype"), [*NATIVE, ("plain", torch.float32)])
+@pytest.mark.parametrize("size", [1, 31, 32, 601])
+def test_the_best_token_is_the_first_allowed_one_with_the_largest_logit(variant, dtype, size):
+    kernels = PlainKernels(CPU, dtype) if variant == "plain" else native_kernels(variant, dtype)
+    rng = np.random.default_rng(size)
+    logits = rng.integers(-9, 0, (9, size)).astype(np.float32)  # There are many ties, and padding with 0 would win.
+    logits[0, -1] = 0
+    logits[1, -1] = np.inf
+    logits[2, -1] = np.nan
+    masked_rows = [8, 2, 5, 6]
+    is_allowed = rng.random((len(masked_rows), -(-size // 32) * 32)) < 0.1
+    is_allowed[1, size - 1] = False  # A NaN must show, even where no token could be taken.
+    is_allowed[2] = np.arange(is_allowed.shape[1]) >= size - 1
+    bits = np.packbits(is_allowed, axis=1, bitorder="little").view(np.int32)
+
+    largest, tokens = kernels.best_tokens(torch.from_numpy(logits).to(dtype), Masks(masked_rows, bits))
+
+    np.testing.assert_array_equal(largest.float(), logits.max(axis=1))
+    logits[masked_rows] = np.where(is_allowed[:, :size], logits[masked_rows], -np.inf)
+    assert tokens.tolist() == logits.argmax(axis=1).tolist()

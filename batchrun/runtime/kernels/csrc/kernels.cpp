@@ -6,6 +6,7 @@
 #include "delta.h"
 #include "experts.h"
 #include "filters.h"
+#include "greedy.h"
 #include "random.h"
 #include "rowwise.h"
 
@@ -60,6 +61,15 @@
               threads);                                                                                                \
   }
 
+// Logits are in fp32 once they have been adjusted, whatever the model's type, so every build has this for fp32.
+#define EXPORT_BEST_TOKENS(T, NAME)                                                                                    \
+  extern "C" void best_tokens_##NAME(const T* logits, const uint32_t* masks, const int64_t* mask_of_row,               \
+                                     float* largest, int64_t* tokens, int rows, int size, int mask_words,              \
+                                     int threads) {                                                                    \
+    best_tokens(logits, masks, mask_of_row, largest, tokens, rows, size, mask_words, threads);                         \
+  }
+EXPORT_BEST_TOKENS(float, float32)
+
 // The next four functions do not depend on the type of the activations.
 extern "C" void sampling_weights_float32(const float* logits, const Filters* filters, float* output, int rows, int size,
                                          int threads) {
@@ -86,4 +96,5 @@ EXPORT_KERNELS(float, float32)
 #endif
 #ifdef __AVX512BF16__
 EXPORT_KERNELS(BFloat16, bfloat16)
+EXPORT_BEST_TOKENS(BFloat16, bfloat16)
 #endif

@@ -50,6 +50,7 @@ class Summary:
     questions: dict[str, dict[str, Any]] = field(default_factory=dict)
     # By question id, for those with a promise: who answered how many rows, the proven `bounds`, and `seconds_saved`.
     students: dict[str, dict[str, Any]] = field(default_factory=dict)
+    not_asked: int = 0  # The number of computed rows whose question has an `if` that was false.
 
 
 def run(

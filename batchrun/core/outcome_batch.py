@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from batchrun.core.errors import RowError
-from batchrun.core.requests import Answer, Outcome
+from batchrun.core.requests import NOT_ASKED, Answer, Outcome
 
 _NO_ANSWER = (None,) * len(Answer.__struct_fields__)
 
@@ -57,6 +57,10 @@ class OutcomeBatch(msgspec.Struct, gc=False):
     def column(self, name: str) -> Sequence[Any]:
         """Return one field of every answer. A column that was left out is returned as all None."""
         return self.columns.get(name) or (None,) * self.num_rows
+
+    @property
+    def num_not_asked(self) -> int:
+        return self.columns.get("status", ()).count(NOT_ASKED)
 
     def outcomes(self) -> list[Outcome]:
         """Return the answers and errors one by one. This is the inverse of `of_outcomes`."""

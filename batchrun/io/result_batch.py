@@ -97,6 +97,8 @@ class ResultBatch(msgspec.Struct, gc=False):
 
     def _status_columns(self) -> Columns:
         statuses = ["ok"] * len(self)
+        if "status" in self.outcomes.columns:
+            statuses = [status or "ok" for status in self.outcomes.columns["status"]]
         if not self.outcomes.errors:
             return {"status": statuses}
         codes: list[str | None] = [None] * len(self)

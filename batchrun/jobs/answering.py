@@ -6,6 +6,7 @@ Every mask here has one item for each request in a view's index. A part is one A
 import time
 from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,8 +23,11 @@ from batchrun.jobs.resume.state import JobState, View
 from batchrun.jobs.strategy.strategies import Strategies
 from batchrun.jobs.summary import Summary
 from batchrun.jobs.workers.asking import ask_with_progress
-from batchrun.manifests.entries import IS_DETERMINISTIC, READS_FILE
+from batchrun.manifests.entries import IS_DETERMINISTIC, IS_LINKED, READS_FILE
 from batchrun.runtime.engines import spec_of
+
+if TYPE_CHECKING:
+    from batchrun.jobs.conditions import Conditions
 
 
 class Answerer:
@@ -54,7 +58,7 @@ class Answerer:
     def compute(self, to_answer: np.ndarray) -> None:
         """Have the model answer these requests, and equal ones only once."""
         self._compute_first_of_each(to_answer, can_share=self._can_share)
-        if to_answer.any():  # These were expected to get a copy of an equal request's answer, but did not.
+        if to_answer.any():  # These got no copy of an equal request's answer, or their conditions read such a copy.
             self._compute_first_of_each(to_answer, can_share=np.zeros_like(to_answer))
 
     def _copies_in(self, parts: Collection[Path], is_sought: np.ndarray) -> Copies:
@@ -68,11 +72,14 @@ class Answerer:
         to_compute = to_answer & ~repeats.is_later
         self._workers.load_for(self._index, to_compute)
         strategies = self._strategies_for(to_compute)
-        dispatcher = Dispatcher(self._index, self._recorder, repeats, self._workers.identity, strategies)
+        conditions = self._new_conditions(is_later=repeats.is_later)
+        dispatcher = Dispatcher(self._index, self._recorder, repeats, self._workers.identity, strategies, conditions)
         to_answer &= ~to_compute
         if not self._state.job.sample:  # --sample times its rows, so it computes them all.
             to_compute = dispatcher.store_sampled(to_compute)
         self._summary.count_trials(strategies.remaining_answers())
+        if conditions:
+            self._recorder.writer.flush()  # They may read the answers that were copied or sampled.
 
         started = time.monotonic()
         dispatcher.compute(to_compute, self._workers.pool, self._summary)
@@ -80,7 +87,16 @@ class Answerer:
         self._summary.answer_s += seconds
         self.timed_seconds += seconds
         self.num_timed += int(to_compute.sum())
+        if conditions:
+            to_answer[conditions.postponed] = True
         self._answer_repeats(repeats, to_answer)
+
+    def _new_conditions(self, is_later: np.ndarray) -> "Conditions | None":
+        if not self._index.has_flag(IS_LINKED).any():
+            return None
+        from batchrun.jobs.conditions import Conditions  # This imports jinja2.
+
+        return Conditions(self._state.folder, self._view.shard, later_keys=self._index.entries["key"][is_later])
 
     def _strategies_for(self, to_compute: np.ndarray) -> Strategies:
         """Return the strategies that these requests need, after choosing those that the output does not hold yet."""

@@ -34,7 +34,7 @@ class FaultGate:
     def admit(self, results: ResultBatch) -> list[ResultBatch]:
         """Return the rows that may be stored now: those without a fault, and as many held faults as are allowed."""
         errors = results.outcomes.errors
-        self._num_answers += len(results) - len(errors)
+        self._num_answers += len(results) - len(errors) - results.outcomes.num_not_asked
         fault_rows = {row for row, error in errors.items() if error.code in FAULT_CODES}
         if fault_rows:
             self._held += [results.take([row]) for row in sorted(fault_rows)]

@@ -36,6 +36,8 @@ def check_promises(job: Job, questions: Catalogue) -> None:
             "--agreement needs a question that picks one of the same choices in every row, and this job has none; "
             "leave it out"
         )
+    if asking and job.task_content and any(question.condition for question in job.task_content.questions.values()):
+        raise Refusal("a promise cannot go with a question's 'if'; ask that question in a second pass, with 'where'")
     if unsuited:
         listed = ", ".join(f"'{question_id}'" for question_id in unsuited)
         console.say(f"the model answers every row of {listed}, since a student can only pick one of fixed choices")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,10 @@ class Recorder:
         self.writer.flush_if_due()
         self._heartbeat.beat_if_due()
         self._signals.check()
+
+    def scratch(self) -> Path:
+        """Return a folder for temporary files, on the disk that has room for the results."""
+        return self._folder.scratch()
 
     def store(self, places: Sequence[int], requests: RequestBatch, outcomes: OutcomeBatch, identity: Identity) -> None:
         """Store newly computed outcomes. `identity` describes the model and the worker that computed them."""

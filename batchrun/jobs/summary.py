@@ -39,6 +39,7 @@ _JSON_KEYS = (
     "copied",
     "truncated",
     "left_out",
+    "not_asked",
 )
 
 
@@ -61,6 +62,7 @@ class Summary:
     copied: int = 0  # Rows whose answer was copied from an equal request.
     truncated: int = 0  # Rows that this run wrote, and whose text the token limit cut.
     left_out: int = 0  # Records that the task's `where` filter leaves out.
+    not_asked: int = 0  # The part of `computed` whose question has an `if` that was false.
     metadata_updates: int = 0  # Rows that kept their answer, and were stored again with edited metadata.
     sanitized_logits: int = 0  # Logits that were NaN or infinite, and had to be replaced.
     decisions: int = 0  # Computed rows that have a `mass`.
@@ -92,6 +94,7 @@ class Summary:
         """Add rows that were computed."""
         self.computed += len(results)
         outcomes = results.outcomes
+        self.not_asked += outcomes.num_not_asked
         self.errors += len(outcomes.errors)
         for row in list(outcomes.errors)[: _ERRORS_SHOWN - len(self.first_errors)]:
             self.first_errors.append(results.message_of(row))
@@ -165,6 +168,8 @@ class Summary:
         )
         if self.left_out:
             yield f"the task's 'where' leaves out {self.left_out:,} rows of the table"
+        if self.not_asked:
+            yield f"{self.not_asked:,} of the computed requests were not asked, since their 'if' was false"
         if self.truncated:
             yield (
                 f"{self.truncated:,} computed or copied rows were cut at their token limit, "

@@ -41,9 +41,10 @@ MAX_COUNT = 2**32 - 1  # The largest request number, record position or line tha
 
 # The bits of an entry's `flags`.
 READS_FILE = 1  # The record names a file, so the request can change while the manifest does not.
-IS_DETERMINISTIC = 2  # The temperature is 0, so the answer does not depend on the request's id, which seeds sampling.
+IS_DETERMINISTIC = 2  # Nothing is sampled, so the answer does not depend on the request's id, which seeds sampling.
 HAS_ID = 4  # The record has an id of its own. Without one, its position is used as its id.
 IS_GENERATION = 8  # This is not the opposite of `is_decision`, since some kinds of request are neither.
+IS_LINKED = 16  # A question about the record has a condition, so its requests must stay in one shard.
 
 # The fields that tell whether a request which is read again is still the one that was indexed.
 CONTENT = np.dtype([(name, ENTRY[name]) for name in ("position", "key", "request", "metadata")])
@@ -65,6 +66,8 @@ def entries_of(parsed: ParsedBatch, first_number: int, questions: Catalogue) -> 
     entries["offset"] = parsed.offsets[parsed.record_rows]
     _describe_queries(requests, entries, questions)
     record_flags = np.where(parsed.reads_file, READS_FILE, 0) | np.where(parsed.has_id, HAS_ID, 0)
+    records_with_conditions = parsed.record_rows[entries["flags"] & IS_LINKED > 0]
+    record_flags[records_with_conditions] |= IS_LINKED
     entries["flags"] |= record_flags[parsed.record_rows].astype(np.uint8)
     return entries
 
@@ -114,11 +117,13 @@ def _describe_queries(requests: RequestBatch, entries: np.ndarray, questions: Ca
     is_bad = [not isinstance(template, Query) for template in templates]
     is_decision = [requests.kinds[row] == DECISION for row in first_rows]
     is_generation = [requests.kinds[row] == GENERATION for row in first_rows]
-    is_greedy = [isinstance(template, Query) and template.settings.temperature == 0 for template in templates]
+    is_greedy = [isinstance(template, Query) and template.is_deterministic for template in templates]
     entries["question"] = np.array(numbers)[group_of_request]
     entries["is_bad"] = np.array(is_bad)[group_of_request]
     entries["is_decision"] = np.array(is_decision)[group_of_request]
     flags = np.where(is_greedy, IS_DETERMINISTIC, 0) | np.where(is_generation, IS_GENERATION, 0)
+    has_condition = [isinstance(template, Query) and template.condition is not None for template in templates]
+    flags |= np.where(has_condition, IS_LINKED, 0)
     entries["flags"] = flags[group_of_request]
 
 

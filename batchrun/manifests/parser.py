@@ -13,6 +13,7 @@ A folded name is one that is trimmed and in lower case. An origin is a location 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -286,11 +287,14 @@ class RecordParser:
         """Return a request for each of the task's questions."""
         questions = task.questions
         shared_metadata = encoded_if_large(record.metadata) if len(questions) > 1 else ""
-        requests = []
+        requests: list[Request] = []
         for question in questions:
             asked = question.ask(row, source.notation)
             metadata = asked.metadata if shared_metadata else record.metadata | asked.metadata
             request = self._request_of_task(record, record.origin + question.origin_suffix, asked, metadata)
+            if question.condition and isinstance(request.query, Query):
+                condition_of = partial(question.condition.of_row, row, source.notation, requests)
+                request = self._builder.with_condition(request, condition_of)
             request.shared_metadata = shared_metadata
             requests.append(request)
         return requests

@@ -13,7 +13,7 @@ import msgspec
 from batchrun.core import values
 from batchrun.core.errors import ErrorCode, Refusal, RowError
 from batchrun.core.kinds import GENERATION, kind_asked_by
-from batchrun.core.requests import GOLD, SEEN, Query, Request
+from batchrun.core.requests import GOLD, SEEN, Condition, Query, Request
 from batchrun.manifests.documents import Document, images_of
 from batchrun.manifests.earlier import refuse_as_earlier, with_earlier_defaults, with_todays_spellings
 from batchrun.manifests.hashes import as_hashed
@@ -110,9 +110,27 @@ class RequestBuilder:
             else:
                 request_hash = self._hash_of(as_hashed(query, document.digest))
         except ENCODING_ERRORS as error:
-            refused = RowError(ErrorCode.BAD_FIELD, None, f"a value cannot be stored as JSON ({error}); simplify it")
-            return self.request(request_id, question_id, origin, {}, refused)
+            return self.request(request_id, question_id, origin, {}, _not_json(error))
         return Request(request_id, question_id, origin, metadata_json, request_hash, query, stored_kind)
+
+    def with_condition(self, request: Request, condition_of: Callable[[], Condition]) -> Request:
+        """Return a valid request with a condition, or with the error that `condition_of` raises.
+
+        The hash covers the condition, so a row is redone whenever its question's `if` might come out differently.
+        """
+        assert isinstance(request.query, Query)
+        try:
+            condition = condition_of()
+            request_hash = self._hash_of([request.request_hash, condition])
+        except ENCODING_ERRORS as error:
+            refused = _not_json(error)
+        except RowError as error:
+            refused = error
+        else:
+            query = msgspec.structs.replace(request.query, condition=condition)
+            return msgspec.structs.replace(request, query=query, request_hash=request_hash)
+        request_hash = self._hash_of(refused.describe(request.origin))
+        return msgspec.structs.replace(request, query=refused, request_hash=request_hash)
 
     def _with_images(self, query: Query) -> Query:
         """Return the query with `images` set to the images that its messages refer to, if there are any."""
@@ -149,6 +167,10 @@ def encoded_if_large(metadata: Fields) -> str:
     except ENCODING_ERRORS:
         return ""  # `RequestBuilder.request` will hit the same error, and report it for each request.
     return encoded.decode() if len(encoded) > LARGE_METADATA_BYTES else ""
+
+
+def _not_json(error: Exception) -> RowError:
+    return RowError(ErrorCode.BAD_FIELD, None, f"a value cannot be stored as JSON ({error}); simplify it")
 
 
 def _is_list_of_texts(value: object) -> bool:

@@ -13,7 +13,7 @@ from batchrun.core.errors import ErrorCode, Refusal, RowError
 from batchrun.core.requests import Request
 from batchrun.manifests.batch_parser import ParsedBatch, parse_batch
 from batchrun.manifests.catalogue import Catalogue
-from batchrun.manifests.entries import ENTRY, IS_DETERMINISTIC, MAX_COUNT, entries_of
+from batchrun.manifests.entries import ENTRY, IS_DETERMINISTIC, IS_LINKED, MAX_COUNT, entries_of
 from batchrun.manifests.equal import equal_requests
 from batchrun.manifests.index import ManifestIndex
 from batchrun.manifests.manifest import Manifest
@@ -177,5 +177,6 @@ def _put_equal_requests_in_one_shard(index: ManifestIndex) -> None:
     A duplicate copies the first occurrence's answer, and one shard cannot wait for the answers of another.
     """
     shard_hashes = index.entries["shard_hash"]
-    for repeat_rows, first_rows in equal_requests(index.entries["request"], index.has_flag(IS_DETERMINISTIC)):
+    can_move = index.has_flag(IS_DETERMINISTIC) & ~index.has_flag(IS_LINKED)
+    for repeat_rows, first_rows in equal_requests(index.entries["request"], can_move):
         shard_hashes[repeat_rows] = shard_hashes[first_rows]

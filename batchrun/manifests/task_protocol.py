@@ -7,16 +7,27 @@ trimmed and in lower case.
 from collections.abc import Sequence
 from typing import Protocol
 
+from batchrun.core.requests import Condition, Request
 from batchrun.manifests.advice import Advice
 from batchrun.manifests.columns import Required
 from batchrun.manifests.record import Fields, Notation, ParsedQuestion, Source, Split, SplitColumns
 from batchrun.manifests.record_batch import Columns
 
 
+class TaskCondition(Protocol):
+    """A question's `if`."""
+
+    def of_row(self, row: Fields, notation: Notation, earlier: Sequence[Request]) -> Condition:
+        """Return the condition for a row, given the requests of its earlier questions, or raise RowError."""
+
+
 class TaskQuestion(Protocol):
     """One question that a task asks of every row."""
 
     origin_suffix: str  # Messages append this to a row's file and line to name the question, like ", question 2".
+
+    @property
+    def condition(self) -> TaskCondition | None: ...
 
     def ask(self, row: Fields, notation: Notation) -> ParsedQuestion:
         """Return the question filled in for this row. If the row is invalid, the result's `error` says why."""

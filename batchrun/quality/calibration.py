@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from batchrun.core.columns import codes_of, column_of, distinct, has_value
 from batchrun.core.errors import Refusal
-from batchrun.core.requests import canonical_json
+from batchrun.core.requests import NOT_ASKED, canonical_json
 from batchrun.io.keys import strings_of
 from batchrun.quality import decisions, metrics, thresholds
 from batchrun.quality.graded import (
@@ -321,7 +321,7 @@ class Corrections:
                 table = decisions.with_probabilities(table, rows[has_fit], probabilities.with_parts(parts[has_fit]))
 
         lacks_confidence = np.isnan(confidences)
-        is_failed = lacks_confidence & ~has_value(table["status"], "ok")
+        is_failed = lacks_confidence & ~has_value(table["status"], "ok") & ~has_value(table["status"], NOT_ASKED)
         # A fit has measured the answers against gold values, which overrules a doubt that had none to go on.
         is_doubted = np.isnan(min_confidences) & decisions.is_filled_in(table, "review_reason", np.arange(len(table)))
         needs_review = (confidences < min_confidences) | is_failed | is_doubted

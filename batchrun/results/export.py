@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from batchrun.core.errors import Refusal
 from batchrun.core.remote import is_remote
+from batchrun.core.requests import NOT_ASKED
 from batchrun.core.shards import WHOLE
 from batchrun.io import export, openai
 from batchrun.io.folder import OutputFolder
@@ -203,7 +204,8 @@ def _row_per_request_content(source: _Source, job: Job | None, target: Path | No
 
 def _write_openai(tables: Iterator[pa.Table], model_names: dict[str, str], file: BinaryIO) -> None:
     """Write the rows in the format of OpenAI's batch API. `model_names` maps a row's fingerprint to its model."""
-    lines = (openai.output_line(row, model_names.get(row["fingerprint"], "")) for row in export.as_rows(tables))
+    asked_rows = (row for row in export.as_rows(tables) if row["status"] != NOT_ASKED)
+    lines = (openai.output_line(row, model_names.get(row["fingerprint"], "")) for row in asked_rows)
     batches = ([line] for line in lines)
     export.write_json_lines(batches, file)
 

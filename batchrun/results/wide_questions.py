@@ -14,10 +14,7 @@ import pyarrow.compute as pc
 
 from batchrun.core.columns import has_value
 from batchrun.core.extraction import WHOLE_TEXT
-from batchrun.io.keys import strings_of
-from batchrun.jobs import console
-from batchrun.manifests.catalogue import Form
-from batchrun.results.properties import (
+from batchrun.core.properties import (
     JSON_TEXT,
     LARGE_NUMBER,
     PropertyPath,
@@ -26,6 +23,9 @@ from batchrun.results.properties import (
     property_types,
     property_values,
 )
+from batchrun.io.keys import strings_of
+from batchrun.jobs import console
+from batchrun.manifests.catalogue import Form
 from batchrun.results.samples import SAMPLE_LISTS, with_single_samples
 from batchrun.results.wide_cells import CELL_TYPES, SAMPLE_CELL_TYPES, cell_names_of
 

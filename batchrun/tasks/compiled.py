@@ -50,6 +50,7 @@ class FileTask:
     def compile(self, defaults: Fields, advice: Advice, earlier_rules: bool) -> CompiledTask:
         """Compile the templates and expressions, and refuse a task that could not give meaningful answers."""
         # These imports are deferred because they load jinja2.
+        from batchrun.tasks.conditions import CompiledCondition
         from batchrun.tasks.questions import TemplateQuestion
         from batchrun.tasks.rows import TemplateRows
 
@@ -61,6 +62,7 @@ class FileTask:
                 question,
                 system=system,
                 attached=self._fields_added_to(question_id),
+                condition=CompiledCondition(self.task, question_id, defaults) if question.condition else None,
                 earlier_rules=earlier_rules,
             )
             for question_id, question in self.task.questions.items()

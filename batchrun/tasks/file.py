@@ -24,7 +24,7 @@ from batchrun.manifests.record import Fields
 from batchrun.tasks.promises import PROMISE_KEYS, check_promised_options, promise_value
 from batchrun.tasks.settings import absolute_path, may_take_path, setting_value
 from batchrun.tasks.syntax import Bare, as_text, as_typed, read_file
-from batchrun.tasks.task import QUESTION_KEYS, TASK_KEYS, ExampleFile, Question, Task, place_of
+from batchrun.tasks.task import QUESTION_KEYS, TASK_KEYS, ExampleFile, Question, Task, field_of, place_of
 
 # A question has exactly one of these keys, unless its kind can read the document alone.
 _INPUT_KEYS = ("question", "prompt", "messages", "context")
@@ -212,7 +212,7 @@ def _checked_question(written: Any, where: str, folder: Path) -> Question:
     settings: Fields = {}
     for key, value in keys.items():
         if key in QUESTION_KEYS:
-            values[key] = _question_value(key, value, where, folder)
+            values[field_of(key)] = _question_value(key, value, where, folder)
         else:
             settings[key] = setting_value(OPTIONS[key], value, folder)
     question = Question(**values, settings=settings)

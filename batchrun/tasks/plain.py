@@ -31,6 +31,7 @@ class PlainQuestion:
     asked: ParsedQuestion  # The parsed question.
     origin_suffix: str  # Error messages append this to a row's location, like ", question 2".
     is_constant = True
+    condition = None
 
     def ask(self, row: Fields, notation: Notation) -> ParsedQuestion:
         return self.asked

@@ -18,6 +18,7 @@ from batchrun.core.settings.option import OPTIONS
 from batchrun.manifests.queries import QUESTION_TYPES
 from batchrun.manifests.record import Fields, Notation, ParsedQuestion, folded
 from batchrun.tasks.cells import CellError
+from batchrun.tasks.conditions import CompiledCondition
 from batchrun.tasks.leaks import leaked_column
 from batchrun.tasks.task import THE_TASK, Question, place_of
 from batchrun.tasks.templates import Expression, Template
@@ -29,7 +30,14 @@ class TemplateQuestion:
     """A question whose wording may differ from row to row. It implements the `TaskQuestion` protocol."""
 
     def __init__(
-        self, question_id: str, question: Question, *, system: str | None, attached: Fields, earlier_rules: bool
+        self,
+        question_id: str,
+        question: Question,
+        *,
+        system: str | None,
+        attached: Fields,
+        condition: CompiledCondition | None,
+        earlier_rules: bool,
     ) -> None:
         """Compile the question, or raise Refusal if it is invalid.
 
@@ -40,6 +48,7 @@ class TemplateQuestion:
         self.origin_suffix = place_of("", question_id)  # For example, ", question 'topic'".
         where = place_of(THE_TASK, question_id)  # Error messages start with this.
         self._where = where
+        self.condition = condition
         self._has_choices = question.has_choices
         self.is_about_document = question.is_about_document
         self._listed_tools = question.tools if isinstance(question.tools, list) else None
@@ -90,7 +99,7 @@ class TemplateQuestion:
     @property
     def is_constant(self) -> bool:
         """Whether it asks the same of every row. The gold value may still differ."""
-        if self.choices_from or self.chat or self.tools:
+        if self.choices_from or self.chat or self.tools or self.condition:
             return False
         return all(template.is_constant for template in self.templates.values())
 

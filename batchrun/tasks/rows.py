@@ -51,6 +51,9 @@ class TemplateRows:
         for question in questions:
             expressions += question.expressions
         self._record_columns(templates, expressions)
+        for condition in filter(None, (question.condition for question in questions)):
+            self.sought.update(map(folded, condition.columns))
+            self.required |= {(folded(name),): condition.remedy for name in condition.columns}
         self._mentioned_columns = self.sought | set(map(folded, task.unused or ()))
         self._input_fields = _input_fields_of(task)
 

@@ -42,6 +42,7 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
     choices: list[Any] | dict[str, Any] | None = None  # A list of options, or {option: description}.
     choices_from: str | None = None  # An expression for a row's own options.
     type: str | None = None  # "multi_label" or "ordered", or a kind of request such as "embedding".
+    condition: str | None = None  # The key `if`: an expression that says of which rows the question is asked.
     gold: str | None = None  # An expression for the right answer.
     extract: str | None = None  # The rule that finds the short answer in a generated text (`core/extraction.py`).
     tools: list[Any] | str | None = None  # The functions that the model may call, or an expression for them.
@@ -85,7 +86,7 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
 
     def to_dict(self) -> Fields:
         """Return the keys and values that a task file has for this question."""
-        content = _without_none({key: getattr(self, key) for key in QUESTION_KEYS})
+        content = _without_none({key: getattr(self, field_of(key)) for key in QUESTION_KEYS})
         if isinstance(self.examples, ExampleFile):
             content["examples"] = self.examples.to_dict()
         return content | self.settings
@@ -93,7 +94,7 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def from_dict(cls, content: Fields) -> Self:
         """Rebuild a question from the result of `to_dict`, without validating it."""
-        keys = {key: value for key, value in content.items() if key in QUESTION_KEYS}
+        keys = {field_of(key): value for key, value in content.items() if key in QUESTION_KEYS}
         settings = {name: value for name, value in content.items() if name not in QUESTION_KEYS}
         examples = keys.get("examples")
         if isinstance(examples, dict):
@@ -140,18 +141,20 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
         says_how = question.examples is not None or question.head is not None or question.prior is not None
         if not has_fixed_choices or says_how or question.question is None or question.tools is not None:
             return None
+        if question.condition is not None:  # A sample of all rows would mislead about those that it is asked of.
+            return None
         system = question.settings.get("system", self.settings.get("system"))
         option_order = list(question.choices or ())  # A digest ignores the order of a dict's keys.
         wording = [self.document, self.document_path, system, question.question, option_order, question.choices]
         return content_hash(wording)
 
     def asking_only(self, question_id: str, question: Question) -> Self:
-        """Return a copy of the task that asks only this question."""
-        return self.replace(questions={question_id: question})
+        """Return a copy of the task that asks only this question, and of every row."""
+        return self.replace(questions={question_id: question.replace(condition=None)})
 
     def for_examples(self, question_id: str, question: Question) -> Self:
         """Return a copy for parsing few-shot examples: it asks only this question, and has no `id` or `where`."""
-        return self.replace(id=None, where=None, questions={question_id: question})
+        return self.asking_only(question_id, question).replace(id=None, where=None)
 
     def to_dict(self) -> Fields:
         """Return the task as the keys and values of a task file."""
@@ -170,8 +173,13 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
 
 
 # The keys of a task file that are not settings.
-QUESTION_KEYS = tuple(key for key in Question.__struct_fields__ if key != "settings")
+QUESTION_KEYS = tuple("if" if key == "condition" else key for key in Question.__struct_fields__ if key != "settings")
 TASK_KEYS = tuple(key for key in Task.__struct_fields__ if key not in ("settings", "questions"))
+
+
+def field_of(key: str) -> str:
+    """Return the field of `Question` that holds a key's value. Python does not allow a field that is named `if`."""
+    return "condition" if key == "if" else key
 
 
 def place_of(task_name: str, question_id: str) -> str:

@@ -24,7 +24,7 @@ from batchrun.tasks.sandbox import HELPERS, ByValueEnvironment, DataText, TextEn
 
 _ENVIRONMENT = ByValueEnvironment()
 _EARLIER_ENVIRONMENT = TextEnvironment()  # This reproduces the prompts of releases up to 0.3.
-_ABSENT = object()  # This marks a missing column, since None is an empty cell.
+ABSENT = object()  # This marks a missing column, since None is an empty cell.
 _JINJA_MARKS = ("{{", "{%", "{#")
 _CONTROL_TOKEN_MARKS = "<>[]|"  # A text without any of these characters cannot contain a control token.
 # This matches Python's error messages for a numeric format, like %.2f or {:d}, that is applied to a string.
@@ -56,7 +56,7 @@ class _Compiled:
             runnable = environment.parse(jinja_source)
             if not earlier_rules:
                 _refuse_chained_powers(environment, jinja_source)
-                is_condition = key == "where"
+                is_condition = key in ("where", "if")
                 runnable = rewritten(runnable, is_expression=isinstance(self, Expression), is_condition=is_condition)
                 runnable.set_environment(environment)
             variables = meta.find_undeclared_variables(runnable)
@@ -111,7 +111,7 @@ class _Compiled:
 
     def _cell_error(self, error: CellError, row: Fields) -> RowError:
         """Convert a CellError to a RowError. It names a column only if the bad value equals that column's cell."""
-        column = next((name for name in self.columns if _cell(row, name) == error.cell), None)
+        column = next((name for name in self.columns if cell_of(row, name) == error.cell), None)
         if column is None:
             reference = "it"
         elif column.isidentifier():
@@ -248,17 +248,17 @@ def _cells_named(names: list[str], row: Fields, wrap: Callable[[Any], Any]) -> F
     """Return {name: wrap(cell)} for these column names, skipping any that the row lacks."""
     cells = {}
     for name in names:
-        cell = _cell(row, name)
-        if cell is not _ABSENT:
+        cell = cell_of(row, name)
+        if cell is not ABSENT:
             cells[name] = wrap(cell)
     return cells
 
 
-def _cell(row: Fields, name: str) -> Any:
-    """Return the column's cell, or _ABSENT. Try the exact name first, and then ignore letter case."""
+def cell_of(row: Fields, name: str) -> Any:
+    """Return the column's cell, or ABSENT. Try the exact name first, and then ignore letter case."""
     if name in row:
         return row[name]
-    return next((cell for column, cell in row.items() if folded(column) == folded(name)), _ABSENT)
+    return next((cell for column, cell in row.items() if folded(column) == folded(name)), ABSENT)
 
 
 def _columns_of_row(tree: nodes.Template) -> Iterator[str]:

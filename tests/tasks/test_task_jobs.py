@@ -21,7 +21,7 @@ import pyarrow.parquet
 import pytest
 
 import batchrun
-from batchrun.results.properties import property_types, property_values
+from batchrun.core.properties import property_types, property_values
 from tests.support.command import run_command, write_jsonl
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +33,7 @@ def code_blocks(markdown, language):
     return re.findall(rf"```{language}\n(.*?)```", markdown, re.DOTALL)
 
 
-TRIAGE_SCRIPT, REFUNDS_SCRIPT, EXAM_SCRIPT, CONTRACTS_SCRIPT = code_blocks(MANUAL, "sh")[:4]
+TRIAGE_SCRIPT, FOLLOW_UP_SCRIPT, REFUNDS_SCRIPT, EXAM_SCRIPT, CONTRACTS_SCRIPT = code_blocks(MANUAL, "sh")[:4]
 
 
 def run_script(script, folder, model):
@@ -96,6 +96,16 @@ def test_the_second_pass_asks_only_the_flagged_tickets(triaged_tickets, clone, s
         is_flagged.append(ticket["team_label"] == "billing" or amount > 100)
     assert any(was_asked)
     assert was_asked == is_flagged
+
+
+def test_the_follow_up_is_asked_only_of_billing_tickets(clone, smol):
+    run_script(FOLLOW_UP_SCRIPT, clone, smol)
+    with (clone / "follow-up.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert {(row["team_label"] == "billing", bool(row["refund_label"])) for row in rows} == {
+        (True, True),
+        (False, False),
+    }
 
 
 def test_triage_of_a_data_frame_gives_the_same_facts(triaged_tickets, clone, smol, monkeypatch, warm_workers):

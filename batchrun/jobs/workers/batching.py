@@ -2,13 +2,14 @@
 
 An engine can reuse a shared prefix only if it holds the requests at the same time. So the requests are read a window
 (several thousand) at a time and sorted by their prompts, and the questions about one document stay in one batch.
+`jobs/prompt_order.py` brings long requests together from further apart.
 
 A request consists of a document and a template. The template is the rest of its query, such as the question and the
 settings, and many requests share one template object. Sizes are in characters, because nothing is tokenised yet.
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,15 +91,15 @@ class _Window:
 
     def __init__(self, work: WorkBatch) -> None:
         self.work = work
-        templates, template_of_row = _distinct_templates(work)
+        templates, template_of_row = _distinct_templates(work.templates)
         follows_same_document = _follow_same_document(work, templates, template_of_row)
         # A batch may end only before a row that starts a new document, or at the end of the window.
         self._allowed_ends = np.append(np.flatnonzero(~follows_same_document), len(work))
 
         question_sizes = np.array([_question_size(template) for template in templates], np.int64)
         image_sizes = np.array([_CHARACTERS_PER_IMAGE * len(template.images) for template in templates], np.int64)
-        text_sizes = np.array([len(document) if document else 0 for document in work.documents], np.int64)
-        document_sizes = text_sizes + image_sizes[template_of_row]
+        lengths = np.array([len(document) if document else 0 for document in work.documents], np.int64)
+        document_sizes = lengths + image_sizes[template_of_row]
         document_sizes[follows_same_document] = 0  # A shared document is computed once, so it counts once.
         # Item i is the total size of the rows before row i.
         self._characters_before = np.append(0, np.cumsum(question_sizes[template_of_row] + document_sizes))
@@ -122,14 +123,28 @@ class _SortKey(NamedTuple):
     after_document: tuple[Any, ...]
 
 
-def _sorted_by_prompt(work: WorkBatch) -> WorkBatch:
-    templates, template_of_row = _distinct_templates(work)
-    template_keys = [_sort_key_of(template) for template in templates]
+def prompt_keys(templates: Sequence[Query], documents: Sequence[str | None]) -> list[tuple[Any, ...]]:
+    """Return a key for each request. Sorting by them makes neighbours of the prompts that start alike."""
+    distinct, template_of_row = _distinct_templates(templates)
+    template_keys = [_sort_key_of(template) for template in distinct]
     template_key_of_row = map(template_keys.__getitem__, template_of_row.tolist())
-    keys = [
+    return [
         (template_key.before_document, document or "", template_key.after_document)
-        for template_key, document in zip(template_key_of_row, work.documents, strict=True)
+        for template_key, document in zip(template_key_of_row, documents, strict=True)
     ]
+
+
+def text_sizes(templates: Sequence[Query], documents: Sequence[str | None]) -> np.ndarray:
+    """Return the size of what sets each request apart: its document and images, or else the rest of its prompt."""
+    distinct, template_of_row = _distinct_templates(templates)
+    image_sizes = np.array([_CHARACTERS_PER_IMAGE * len(template.images) for template in distinct], np.int64)
+    question_sizes = np.array([_question_size(template) for template in distinct], np.int64)
+    sizes = np.array([len(document or "") for document in documents], np.int64) + image_sizes[template_of_row]
+    return np.where(sizes > 0, sizes, question_sizes[template_of_row])
+
+
+def _sorted_by_prompt(work: WorkBatch) -> WorkBatch:
+    keys = prompt_keys(work.templates, work.documents)
     return work.take(sorted(range(len(work)), key=keys.__getitem__))
 
 
@@ -143,10 +158,10 @@ def _sort_key_of(template: Query) -> _SortKey:
     )
 
 
-def _distinct_templates(work: WorkBatch) -> tuple[list[Query], np.ndarray]:
+def _distinct_templates(templates: Sequence[Query]) -> tuple[list[Query], np.ndarray]:
     """Return the distinct template objects, and for each request the index of its template among them."""
-    first_rows, template_of_row = group_rows(list(map(id, work.templates)))
-    return [work.templates[row] for row in first_rows], template_of_row
+    first_rows, template_of_row = group_rows(list(map(id, templates)))
+    return [templates[row] for row in first_rows], template_of_row
 
 
 def _follow_same_document(work: WorkBatch, templates: list[Query], template_of_row: np.ndarray) -> np.ndarray:
@@ -168,7 +183,7 @@ def _follow_same_document(work: WorkBatch, templates: list[Query], template_of_r
 
 def _start_of_last_document(work: WorkBatch) -> int:
     """Return the row at which the final run of requests about one document starts, or else the last row."""
-    follows_same_document = _follow_same_document(work, *_distinct_templates(work))
+    follows_same_document = _follow_same_document(work, *_distinct_templates(work.templates))
     return int(np.flatnonzero(~follows_same_document)[-1])
 
 

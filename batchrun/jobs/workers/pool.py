@@ -19,7 +19,7 @@ from batchrun.jobs import console
 from batchrun.jobs.workers.batching import WorkQueue
 from batchrun.jobs.workers.devices import DeviceAssignment
 from batchrun.jobs.workers.process import Events, Exited, WorkerProcess
-from batchrun.jobs.workers.protocol import Crashed, Failed, Hello, Load, Ready, Report, WorkBatch
+from batchrun.jobs.workers.protocol import Crashed, Failed, FollowUps, Hello, Load, Ready, Report, WorkBatch
 
 _TICK_SECONDS = 0.2  # The longest wait for a message, and the interval between checks for hung workers.
 _MAX_SECONDS_PER_CHECK = 1.0  # One check adds at most this much to a worker's timers.
@@ -39,6 +39,7 @@ class Finished(NamedTuple):
     numbers: Sequence[int]  # These identify the requests, as in `WorkBatch.numbers`.
     outcomes: OutcomeBatch
     identity: Identity  # This describes the model and the numerics that produced the outcomes.
+    worker_number: int  # The index of the worker, which one that replaces it keeps.
 
 
 class _Trial(NamedTuple):
@@ -60,6 +61,7 @@ class _Worker:
     held: dict[int, WorkBatch] = field(default_factory=dict)  # Maps each unfinished request's number to its batch.
     trial: _Trial | None = None  # The trial that the worker is running, if any.
     pending_trials: deque[_Trial] = field(default_factory=deque)
+    follow_ups: list[WorkBatch] = field(default_factory=list)  # These have not been sent yet.
     failed_starts: int = 0  # The number of processes lost in this slot since one last became ready.
     silent_seconds: float = 0.0  # The time without a message, while the worker is starting or holds requests.
     idle_seconds: float = 0.0  # The time without any CPU use, while the worker is starting.
@@ -76,6 +78,10 @@ class _Worker:
             return False
         requests_per_second = self.num_finished / (time.monotonic() - self.ready_at)
         return len(self.held) < int(requests_per_second * _PREFETCH_SECONDS)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.held or self.pending_trials or self.follow_ups)
 
     def unfinished_work(self) -> WorkBatch:
         """Return the requests that the worker has been sent and has not finished."""
@@ -153,13 +159,18 @@ class WorkerPool:
 
     def answer(self, queue: WorkQueue) -> Iterator[list[Finished]]:
         """Run all the queue's requests. Yield what has finished several times a second, even if that is nothing."""
-        while not queue.is_empty or any(worker.held or worker.pending_trials for worker in self._workers):
+        while not queue.is_empty or any(worker.has_work for worker in self._workers):
             for worker in self._workers:
                 self._feed(worker, queue)
             self._listen()
             finished = self._finished
             self._finished = []
             yield finished
+
+    def follow_up(self, worker_number: int, work: WorkBatch) -> None:
+        """During `answer`, give more requests to the worker whose KV cache holds their documents."""
+        if work:
+            self._workers[worker_number].follow_ups.append(work)
 
     def leftovers(self) -> list[Finished]:
         """Return what has been answered but not yet yielded, for a run that must stop."""
@@ -171,6 +182,13 @@ class WorkerPool:
         return self._finished
 
     def _feed(self, worker: _Worker, queue: WorkQueue) -> None:
+        has_trials = worker.pending_trials or (worker.trial and worker.held)
+        if worker.follow_ups and worker.identity and not has_trials:
+            follow_ups = WorkBatch.joined(worker.follow_ups)
+            worker.follow_ups = []
+            worker.trial = None
+            worker.held.update(dict.fromkeys(follow_ups.numbers, follow_ups))
+            worker.process.send(FollowUps(follow_ups))
         while worker.needs_batch:
             worker.trial = worker.pending_trials.popleft() if worker.pending_trials else None
             work = worker.trial.work if worker.trial else queue.take()
@@ -227,7 +245,7 @@ class WorkerPool:
         for number in report.numbers:
             del worker.held[number]
         worker.num_finished += len(report.numbers)
-        self._finished.append(Finished(report.numbers, report.outcomes, worker.identity))
+        self._finished.append(Finished(report.numbers, report.outcomes, worker.identity, self._workers.index(worker)))
         has_success = len(report.outcomes.errors) < len(report.outcomes)
         if has_success:
             self._blamed.clear()
@@ -283,6 +301,7 @@ class WorkerPool:
             worker.assignment,
             WorkerProcess(worker.assignment, self._events),
             pending_trials=worker.pending_trials,
+            follow_ups=worker.follow_ups,
             failed_starts=worker.failed_starts,
         )
 
@@ -300,7 +319,8 @@ class WorkerPool:
         problem = f"twice in a row, a worker that ran only this request {cause}; shorten it, or use --retry-errors"
         assert worker.identity is not None
         error = RowError(ErrorCode.WORKER_CRASHED, query.input_field, problem)
-        self._finished.append(Finished([number], OutcomeBatch.of_outcomes([error]), worker.identity))
+        outcomes = OutcomeBatch.of_outcomes([error])
+        self._finished.append(Finished([number], outcomes, worker.identity, self._workers.index(worker)))
 
     def _say_once(self, notices: list[str]) -> None:
         for notice in notices:

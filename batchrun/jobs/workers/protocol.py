@@ -85,6 +85,13 @@ class WorkBatch:
 
 
 @dataclass(frozen=True)
+class FollowUps:
+    """Requests about documents that the worker has just read. It has not asked for them, and starts them at once."""
+
+    work: WorkBatch
+
+
+@dataclass(frozen=True)
 class Report:
     """The worker has run one step of its engine."""
 

@@ -5,6 +5,7 @@ import queue
 import sys
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from batchrun.core.errors import JobError, one_line
 from batchrun.jobs.quiet import quiet_libraries
 from batchrun.jobs.workers.channel import Outbox, received
-from batchrun.jobs.workers.protocol import Crashed, Failed, Hello, Load, Ready, Report, WorkBatch
+from batchrun.jobs.workers.protocol import Crashed, Failed, FollowUps, Hello, Load, Ready, Report, WorkBatch
 from batchrun.runtime.device.memory import collect_garbage_briefly, collect_garbage_rarely, keep_freed_memory
 from batchrun.runtime.device.parent import end_with_parent
 from batchrun.runtime.engines.interface import Engine
@@ -74,22 +75,36 @@ def load_real_engine(greet: Greet, notify: Notify) -> Engine:
 
 
 def serve(
-    engine: Engine, inbox: queue.SimpleQueue[WorkBatch], send: Callable[[Report], None], notices: list[str]
+    engine: Engine,
+    inbox: queue.SimpleQueue[WorkBatch | FollowUps],
+    send: Callable[[Report], None],
+    notices: list[str],
 ) -> None:
     """Step the engine for ever, and send a report after each step. The engine appends its messages to `notices`."""
     has_asked = True  # The Ready message has already asked for the first batch.
     collect_garbage_briefly()  # This tunes the collector for short pauses.
+    batches: deque[WorkBatch] = deque()  # The job sends a fast worker some in advance.
     while True:
-        # Block on the inbox only if the engine is idle. Otherwise keep stepping until the batch has arrived.
-        if has_asked and (engine.is_idle or not inbox.empty()):
-            for number, key, query in inbox.get().submissions():
-                engine.submit(number, key, query)
+        # Block on the inbox only if there is nothing to do. Otherwise keep stepping until the batch has arrived.
+        while not inbox.empty() or (has_asked and engine.is_idle and not batches):
+            message = inbox.get()
+            if isinstance(message, FollowUps):
+                _submit(message.work, engine)
+            else:
+                batches.append(message)
+        if has_asked and batches:
+            _submit(batches.popleft(), engine)
             has_asked = False
         outcomes = engine.step()
         wants_batch = not has_asked and engine.wants_more
         if wants_batch:
             has_asked = True
         send(Report.of_step(outcomes, wants_batch, _drain(notices)))
+
+
+def _submit(work: WorkBatch, engine: Engine) -> None:
+    for number, key, query in work.submissions():
+        engine.submit(number, key, query)
 
 
 def _drain(notices: list[str]) -> list[str]:

@@ -107,7 +107,7 @@ def refuse_task_keys(record: RecordInProgress, is_of_job: bool) -> None:
 
 
 def _is_task_key(name: str, value: Any, is_of_job: bool) -> bool:
-    if name == "choices_from" or (is_of_job and name in _AMBIGUOUS_TASK_KEYS):
+    if name in ("choices_from", "if") or (is_of_job and name in _AMBIGUOUS_TASK_KEYS):
         return True
     # In a task file, a question may also set the flags of these two groups. `evidence` is one of them, but is
     # allowed here because many datasets have a field of that name.

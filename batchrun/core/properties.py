@@ -1,6 +1,6 @@
 """Turns generated JSON answers into typed columns, one for each property of their JSON schema.
 
-These columns are part of the wide table (`wide.py`), which has one row per input record.
+These columns are part of the wide table (`results/wide.py`), which has one row per input record.
 """
 
 import json
@@ -50,7 +50,7 @@ def property_values(text: str | None, types: PropertyTypes) -> dict[PropertyPath
         answer = None
     values = {}
     for path, arrow_type in types.items():
-        value = _member_at(answer, path)
+        value = member_at(answer, path)
         values[path] = _as_cell(value, arrow_type)
     return values
 
@@ -66,7 +66,7 @@ def misfit_properties(text: str | None, types: PropertyTypes) -> list[PropertyPa
     return misfits
 
 
-def _member_at(value: Any, path: PropertyPath) -> Any:
+def member_at(value: Any, path: PropertyPath) -> Any:
     """Return `value[path[0]][path[1]]...`, or None if a key is missing or a step is not an object."""
     for name in path:
         value = value.get(name) if type(value) is dict else None

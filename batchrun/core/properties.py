@@ -39,6 +39,15 @@ def property_types(schema: str) -> PropertyTypes:
     return _types_below(root, path=(), root=root)
 
 
+def listed_values(schema: str, path: PropertyPath) -> list[Any]:
+    """Return the `enum` of one of a schema's `property_types`, or an empty list if it has none."""
+    root = json.loads(schema)
+    node = _resolved(root, root)
+    for name in path:
+        node = _resolved(node["properties"][name], root)
+    return node.get("enum", [])
+
+
 def property_values(text: str | None, types: PropertyTypes) -> dict[PropertyPath, Any]:
     """Return each property's value in an answer. All are None if it is invalid JSON, as when it was truncated.
 

@@ -1,5 +1,6 @@
 """Counts what a run did, and formats the counts for --json and for the end of the log."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from batchrun.core.columns import column_of, has_value
 from batchrun.core.outcome_batch import OutcomeBatch
-from batchrun.core.requests import Answer
+from batchrun.core.requests import NOT_ASKED, Answer
 from batchrun.io.result_batch import ResultBatch
 from batchrun.jobs.label_counts import LabelCounts
 from batchrun.jobs.student_accounts import Account
@@ -62,7 +63,8 @@ class Summary:
     copied: int = 0  # Rows whose answer was copied from an equal request.
     truncated: int = 0  # Rows that this run wrote, and whose text the token limit cut.
     left_out: int = 0  # Records that the task's `where` filter leaves out.
-    not_asked: int = 0  # The part of `computed` whose question has an `if` that was false.
+    # The part of `computed` whose question has an `if` that was false, by question id.
+    not_asked_by_question: Counter[str | None] = field(default_factory=Counter)
     metadata_updates: int = 0  # Rows that kept their answer, and were stored again with edited metadata.
     sanitized_logits: int = 0  # Logits that were NaN or infinite, and had to be replaced.
     decisions: int = 0  # Computed rows that have a `mass`.
@@ -82,6 +84,10 @@ class Summary:
         return self.skipped + self.computed - self.for_other_shards
 
     @property
+    def not_asked(self) -> int:
+        return self.not_asked_by_question.total()
+
+    @property
     def estimated_s(self) -> float | None:
         """With --sample, the estimated seconds for the whole job in one run with the same workers. Otherwise None."""
         if not (self.whole_requests and self.computed and self.answer_s):
@@ -94,7 +100,8 @@ class Summary:
         """Add rows that were computed."""
         self.computed += len(results)
         outcomes = results.outcomes
-        self.not_asked += outcomes.num_not_asked
+        if outcomes.num_not_asked:
+            self._count_not_asked(results)
         self.errors += len(outcomes.errors)
         for row in list(outcomes.errors)[: _ERRORS_SHOWN - len(self.first_errors)]:
             self.first_errors.append(results.message_of(row))
@@ -113,6 +120,10 @@ class Summary:
         masses = [mass for mass, strategy in masses_and_strategies if mass is not None and strategy is None]
         self.decisions += len(masses)
         self.low_mass_decisions += len([mass for mass in masses if mass < LOW_MASS])
+
+    def _count_not_asked(self, results: ResultBatch) -> None:
+        pairs = zip(results.requests.question_ids, results.outcomes.column("status"), strict=True)
+        self.not_asked_by_question.update(question_id for question_id, status in pairs if status == NOT_ASKED)
 
     def count_trials(self, answers: Iterable[Answer]) -> None:
         """Add the tokens of answers that served only to choose a strategy."""
@@ -168,8 +179,9 @@ class Summary:
         )
         if self.left_out:
             yield f"the task's 'where' leaves out {self.left_out:,} rows of the table"
-        if self.not_asked:
-            yield f"{self.not_asked:,} of the computed requests were not asked, since their 'if' was false"
+        for question_id, num_rows in self.not_asked_by_question.items():
+            subject = f"question '{question_id}'" if question_id else "the question"
+            yield f"{subject} was not asked of {num_rows:,} of this run's rows, since its 'if' was false"
         if self.truncated:
             yield (
                 f"{self.truncated:,} computed or copied rows were cut at their token limit, "

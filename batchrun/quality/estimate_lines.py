@@ -13,6 +13,8 @@ def estimate_lines(result: Estimates) -> Iterator[str]:
     for question_id, question in result["questions"].items():
         title = f"Question {question_id}" if question_id else "All rows"
         yield from _table_lines(title, question)
+        if question["not_asked_rows"]:
+            yield f"  These are shares of the asked rows. Its 'if' was false in {question['not_asked_rows']:,}."
         if question["is_by_review_alone"]:
             yield "  The gold rows from outside the review are no random sample, so they stand only for themselves."
         num_assumed = question["assumed_random_rows"]

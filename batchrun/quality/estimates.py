@@ -4,7 +4,7 @@ A "quantity" is one such figure. The model has a value for it in every row: its 
 expected value. The gold rows also have the true value. `prediction_powered.py` combines the two.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from batchrun.core.columns import codes_of, column_of, grouped, has_value
 from batchrun.core.errors import Refusal
-from batchrun.core.requests import option_values
+from batchrun.core.requests import NOT_ASKED, option_values
 from batchrun.quality import decisions, sampling
 from batchrun.quality.decisions import Probabilities
 from batchrun.quality.graded import Decisions, GradedQuestion, GradedQuestions, count_of, weights_of
@@ -97,12 +97,15 @@ class ModelAnswers:
     )
     with_own_options: set[str | None] = field(default_factory=set)  # The questions whose options differ by row.
     num_unanswered: int = 0  # The rows that are errors, or stale.
+    not_asked: Counter[str | None] = field(default_factory=Counter)  # The rows whose `if` was false, by question id.
 
     def count_while_iterating(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         """Count each table and yield it unchanged. A table may have the `group` column of `evaluation.with_groups`."""
         for table in tables:
             is_answered = has_value(table["status"], "ok")
-            self.num_unanswered += int((~is_answered).sum())
+            is_not_asked = has_value(table["status"], NOT_ASKED)
+            self.num_unanswered += int((~is_answered & ~is_not_asked).sum())
+            self.not_asked.update(table["question_id"].filter(is_not_asked).to_pylist())
             question_codes = codes_of(column_of(table, "question_id"))
             option_codes = codes_of(column_of(table, "choices"))
             for rows, probabilities in decisions.probabilities_in(table, is_answered):
@@ -209,6 +212,7 @@ def _estimate_question(question_id: str | None, question: GradedQuestion, answer
         raise Refusal(f"{subject} {problem}; {_DRAW_A_REVIEW}")
 
     result = _estimates_of(gold_rows, sums, options)
+    result["not_asked_rows"] = answers.not_asked[question_id]
     result["is_by_review_alone"] = is_by_review_alone
     result["assumed_random_rows"] = 0 if is_by_review_alone else count_of(blocks) - num_drawn
     group_sums = answers.group_sums.get(question_id)

@@ -51,6 +51,7 @@ def _metrics_of(question: GradedQuestion) -> Metrics:
         "gold_read_as": question.read_as,
         "error_rows": question.errors,
         "stale_rows": question.stale,
+        "not_asked_rows": question.not_asked,
         "seen_rows": question.seen,
         "unmatched_gold": question.unmatched,
         "unmatched_examples": question.unmatched_examples,

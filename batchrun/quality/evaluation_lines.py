@@ -211,6 +211,8 @@ def _not_counted_lines(result: Metrics) -> Iterator[str]:
         yield f"Not counted: {result['error_rows']:,} error rows"
     if result["stale_rows"]:
         yield f"Not counted: {result['stale_rows']:,} stale rows, which answer what is no longer asked"
+    if result["not_asked_rows"]:
+        yield f"Not counted: {result['not_asked_rows']:,} rows with a gold value whose question's 'if' was false"
     if result["seen_rows"]:
         yield f"Not counted: {result['seen_rows']:,} rows that are examples, or that a head was fitted on"
     if result["unmatched_gold"]:

@@ -19,7 +19,7 @@ import pyarrow as pa
 from batchrun.core.columns import codes_of, column_of, distinct, grouped, has_value
 from batchrun.core.extraction import NUMBER, WHOLE_TEXT
 from batchrun.core.kinds import DECISION, GENERATION
-from batchrun.core.requests import GOLD
+from batchrun.core.requests import GOLD, NOT_ASKED
 from batchrun.io.schema import Row
 from batchrun.quality import ties
 from batchrun.quality.decisions import MULTI_LABEL, Probabilities, lengths_of, matrix_of
@@ -104,6 +104,7 @@ class FieldRows:
         self.question.fields.add(shown_name)
         self.question.errors += int((has_gold & has_value(table["status"], "error")).sum())
         self.question.stale += int((has_gold & has_value(table["status"], STALE)).sum())
+        self.question.not_asked += int((has_gold & has_value(table["status"], NOT_ASKED)).sum())
         self.question.seen += int((is_answered & is_seen).sum())
 
         if len(self.distinct_values) < _MAX_DISTINCT_VALUES:

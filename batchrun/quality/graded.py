@@ -130,6 +130,7 @@ class GradedQuestion:
     unmatched_examples: list[str] = field(default_factory=list)  # A few of the unmatched values, for messages.
     errors: int = 0  # The number of rows that failed with an error.
     stale: int = 0  # The number of rows whose request has changed in the input since it was answered.
+    not_asked: int = 0  # The number of rows in which the question's `if` was false.
     seen: int = 0  # The number of rows that served as few-shot examples, or that a linear probe was fitted on.
     num_answered: int = 0  # The number of the question's answered rows, with or without a gold value.
     has_outgrown_review: bool = False  # Whether its review was drawn from too few of those rows to stand for them.
@@ -144,6 +145,7 @@ class GradedQuestion:
         self.unreadable += other.unreadable
         self.errors += other.errors
         self.stale += other.stale
+        self.not_asked += other.not_asked
         self.seen += other.seen
         self.has_outgrown_review |= other.has_outgrown_review
         distinct_examples = dict.fromkeys(self.unmatched_examples + other.unmatched_examples)

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchrun.core.columns import column_of, has_value, is_filled
+from batchrun.core.requests import NOT_ASKED
 from batchrun.core.values import LETTERS
 from batchrun.io.schema import Row
 from batchrun.quality import decisions
@@ -46,6 +47,7 @@ class Tally:
 
     corrections: Corrections  # Holds each question's calibrated temperature and review threshold.
     num_rows: int = 0
+    num_not_asked: int = 0  # The number of rows whose question has an `if` that was false.
     num_for_review: int = 0  # The number of decisions whose confidence is below their review threshold.
     # The next three are keyed by question id. Predictions are counted by label, and also by their option's letter.
     label_counts: dict[str | None, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
@@ -67,6 +69,7 @@ class Tally:
             self.num_rows += len(table)
             self.fingerprints.update(dict(_value_counts(table["fingerprint"])))
             self._count_errors(table)
+            self.num_not_asked += int(has_value(table["status"], NOT_ASKED).sum())
             is_answered = has_value(table["status"], "ok")
             is_generation = is_answered & has_value(table["kind"], "generation")
             self.finish_reasons.update(dict(_value_counts(table["finish_reason"].filter(is_generation))))

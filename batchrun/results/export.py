@@ -119,9 +119,8 @@ def export_results(
     destination = exporting(target, outputs, job) if target else _standard_output()
     with destination as file:
         if file_format == "openai":
-            _write_openai(content.tables, model_names, file)
-        else:
-            export.WRITERS[file_format](content.tables, content.schema, file)
+            return _write_openai(content.tables, model_names, file)
+        export.WRITERS[file_format](content.tables, content.schema, file)
     return content.num_rows
 
 
@@ -202,12 +201,17 @@ def _row_per_request_content(source: _Source, job: Job | None, target: Path | No
     return _Content(map(source.adjusted, tables), schema, num_rows)
 
 
-def _write_openai(tables: Iterator[pa.Table], model_names: dict[str, str], file: BinaryIO) -> None:
-    """Write the rows in the format of OpenAI's batch API. `model_names` maps a row's fingerprint to its model."""
-    asked_rows = (row for row in export.as_rows(tables) if row["status"] != NOT_ASKED)
-    lines = (openai.output_line(row, model_names.get(row["fingerprint"], "")) for row in asked_rows)
-    batches = ([line] for line in lines)
-    export.write_json_lines(batches, file)
+def _write_openai(tables: Iterator[pa.Table], model_names: dict[str, str], file: BinaryIO) -> int:
+    """Write the rows in the format of OpenAI's batch API, and return how many there were.
+
+    A row that was not asked has no line. `model_names` maps a row's fingerprint to its model.
+    """
+    num_lines = 0
+    for row in export.as_rows(tables):
+        if row["status"] != NOT_ASKED:
+            export.write_json_lines([[openai.output_line(row, model_names.get(row["fingerprint"], ""))]], file)
+            num_lines += 1
+    return num_lines
 
 
 @contextlib.contextmanager

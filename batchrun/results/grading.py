@@ -213,6 +213,8 @@ def _require_scored_rows(metrics: dict[str, Any], folder: OutputFolder) -> None:
     examples = ", ".join(metrics["unmatched_examples"])[:_LIST_CHARACTERS]
     if metrics["seen_rows"]:  # These rows served as few-shot examples, or a linear probe was fitted on them.
         cause = "those with gold values are examples, or a head was fitted on them; label some others"
+    elif metrics["not_asked_rows"]:
+        cause = "the question's 'if' was false in those with gold values; label some others"
     elif examples:
         cause = f"its gold values, like {examples}, name no option"
     else:

@@ -87,7 +87,7 @@ class Engine:
             num_slots=scheduler.cache.slots.capacity + num_spare,
             num_states=scheduler.cache.states.capacity + num_spare,
         )
-        self.branches = Branches(load_config, renderer, network, self.cache, pruner, speculator.makes_drafts)
+        self.branches = Branches(load_config, renderer, network, self.cache, pruner)
         self.branches.start(scheduler)
         self._intake = Intake(self.branches, renderer)
         probes = LinearProbes(load_config.heads, network, self.cache)

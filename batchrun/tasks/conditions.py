@@ -5,18 +5,16 @@ back until those answers are there, and then calls `holds`.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
-
-from jinja2 import nodes
 
 from batchrun.core.errors import ErrorCode, Refusal, RowError
 from batchrun.core.kinds import KINDS
 from batchrun.core.properties import member_at, property_types
 from batchrun.core.requests import AnswerPart, Condition, Query, Request
-from batchrun.core.settings import checks
 from batchrun.manifests.record import Fields, Notation, folded
+from batchrun.tasks.fixed_tests import refuse_fixed_tests, schema_in
 from batchrun.tasks.task import THE_TASK, Question, Task, place_of
 from batchrun.tasks.templates import ABSENT, Expression, cell_of
 
@@ -32,7 +30,6 @@ _COLUMN_OF_ENDING = {
     "perplexity": "perplexity",
 }
 ANSWER_COLUMNS = list(_COLUMN_OF_ENDING.values())
-_LABEL_COLUMNS = ("choice", "labels")
 
 
 class CompiledCondition:
@@ -49,7 +46,7 @@ class CompiledCondition:
         earlier_ids = question_ids[: question_ids.index(question_id)]
         all_parts: dict[str, AnswerPart] = {}
         for other_id, other in task.questions.items():
-            all_parts = _parts_of(other_id, other, defaults | task.settings | other.settings) | all_parts
+            all_parts = _parts_of(other_id, other, task.settings | defaults | other.settings) | all_parts
         readable = [name for name, part in all_parts.items() if part.question_id in earlier_ids]
         # This is the advice for a table that lacks one of `columns`.
         self.remedy = "fix the task's 'if'"
@@ -60,7 +57,7 @@ class CompiledCondition:
         self.columns = [name for name in expression.columns if name not in self._parts]  # These are the table's own.
         self._refuse_bare_ids(earlier_ids)
         self._refuse_unreadable_answers(earlier_ids)
-        self._refuse_unknown_labels(expression.tree)
+        refuse_fixed_tests(expression.tree, self._parts, task, defaults, self._where)
 
     def of_row(self, row: Fields, notation: Notation, earlier: Sequence[Request]) -> Condition:
         """Return the condition for a row, given the requests of its earlier questions, or raise RowError."""
@@ -96,17 +93,6 @@ class CompiledCondition:
                     "remove 'prior', or ask this question in a second pass"
                 )
 
-    def _refuse_unknown_labels(self, tree: nodes.Template) -> None:
-        """Refuse a comparison with a text that is none of the choices, since it would be the same for every row."""
-        for name, value in _compared_constants(tree):
-            part = self._parts.get(name)
-            if part is None or part.column not in _LABEL_COLUMNS:
-                continue
-            choices = list(self._task.questions[part.question_id].choices or ())
-            if choices and isinstance(value, str) and value and value not in choices:
-                listed = ", ".join(map(str, choices))
-                raise Refusal(f"{self._where}: 'if' compares '{name}' with {value!r}, but its choices are {listed}")
-
 
 def holds(condition: Condition, answers: Mapping[str, Mapping[str, Any]]) -> bool:
     """Return whether the condition is true, or raise RowError. `answers` has ANSWER_COLUMNS by question id."""
@@ -139,21 +125,14 @@ def _parts_of(question_id: str, question: Question, settings: Fields) -> dict[st
     """Return what a condition can read of a question's answer, by name in lower case."""
     parts = {}
     endings = _endings_of(question)
-    schema = settings.get("json_schema")
+    schema = schema_in(settings)
     has_one_json_text = schema and "text" in endings and settings.get("long") != "chunks"
     if has_one_json_text:
-        for path in _property_paths(schema):
+        for path in property_types(schema):
             parts["_".join((question_id, *path))] = AnswerPart(question_id, "text", path)
     for ending in endings:
         parts[f"{question_id}_{ending}"] = AnswerPart(question_id, _COLUMN_OF_ENDING[ending])
     return {folded(name): part for name, part in parts.items()}
-
-
-def _property_paths(schema: Any) -> list[tuple[str, ...]]:
-    try:
-        return list(property_types(json.dumps(checks.read_json_text(schema) if type(schema) is str else schema)))
-    except ValueError:  # The schema's own question is refused for this, with a better message.
-        return []
 
 
 def _endings_of(question: Question) -> list[str]:
@@ -168,19 +147,3 @@ def _endings_of(question: Question) -> list[str]:
     if question_type == "ordered":
         return ["label", "confidence", "expected"]
     return ["label", "confidence"]
-
-
-def _compared_constants(tree: nodes.Template) -> Iterator[tuple[str, Any]]:
-    """Yield the name and the constant of each test like `name == "a"`, `name in ["a", "b"]` or `"a" in name`."""
-    for comparison in tree.find_all(nodes.Compare):
-        first = comparison.ops[0]
-        if first.op not in ("eq", "ne", "in", "notin"):
-            continue
-        for one, other in ((comparison.expr, first.expr), (first.expr, comparison.expr)):
-            if not isinstance(one, nodes.Name):
-                continue
-            is_substring_test = first.op in ("in", "notin") and not folded(one.name).endswith("_labels")
-            if isinstance(other, nodes.List | nodes.Tuple):
-                yield from ((one.name, item.value) for item in other.items if isinstance(item, nodes.Const))
-            elif isinstance(other, nodes.Const) and not is_substring_test:
-                yield one.name, other.value

@@ -146,6 +146,8 @@ def _known_keys(content: Mapping[Any, Any], known: Collection[str], where: str) 
         if key not in known:
             raise Refusal(f"{where}: '{written}' is not a key here; {_remedy_for_unknown_key(key, known)}")
         is_null = value is None or (isinstance(value, Bare) and as_typed(value) is None)
+        if is_null and key == "if":
+            raise Refusal(f"{where}: 'if' is empty; write a condition, or remove it")
         if not is_null:
             keys[key] = value
     return keys

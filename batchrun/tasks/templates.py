@@ -29,6 +29,7 @@ _JINJA_MARKS = ("{{", "{%", "{#")
 _CONTROL_TOKEN_MARKS = "<>[]|"  # A text without any of these characters cannot contain a control token.
 # This matches Python's error messages for a numeric format, like %.2f or {:d}, that is applied to a string.
 _NUMBER_FORMAT_ON_TEXT = re.compile(r"real number|Unknown format code|Cannot specify ',' with")
+_LONE_EQUALS_SIGN = re.compile(r"(?<![=!<>])=(?!=)")
 
 
 class ColumnReference(NamedTuple):
@@ -208,6 +209,8 @@ class Expression(_Compiled):
     def _syntax_hint(self, source: str) -> str:
         if "{{" in source:
             return "it is an expression, so leave out the braces, and join texts with ~"
+        if _LONE_EQUALS_SIGN.search(source):
+            return "to compare, write =="
         return super()._syntax_hint(source)
 
     def __call__(self, row: Fields, notation: Notation) -> Any:

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from batchrun.checkpoints.checkpoint import find_checkpoint
 from benchmarks.measure import ROOT
-from benchmarks.peers.llama_cpp_build import llama_cpp_programs
-from benchmarks.quantise import to_gguf
+from benchmarks.peers.llama_cpp_build import convert, llama_cpp_programs, quantise
 from benchmarks.vllm_environment import vllm_python
 
 OPENVINO = ["openvino-genai==2026.4.*", "optimum-intel==2.4.*", "nncf"]
@@ -47,18 +46,16 @@ def prepare(peer: str, model: str, precision: str, folder: Path) -> PeerFiles:
 
 
 def gguf_of(model: str, kind: str, folder: Path) -> Path:
-    """Return a GGUF file of the model, of a kind such as "BF16" or "Q4_K_M". llama.cpp itself quantises it."""
+    """Return a GGUF file of the model, of a kind such as "BF16" or "Q4_K_M". llama.cpp's own tools make it."""
     source = find_checkpoint(model, None).folder
     gguf = _converted(source, f"{kind}.gguf", folder)
     if gguf.exists():
         return gguf
     unfinished = gguf.with_suffix(".tmp")  # An interrupted conversion must not be mistaken for a finished one.
     if kind in _UNQUANTISED_GGUF_TYPES:
-        # "smollm" is llama.cpp's name for the pre-tokenizer of the default model.
-        to_gguf(source, unfinished, kind=kind, split="smollm")
+        convert(source, unfinished, kind, folder / "llama.cpp")
     else:
-        quantiser = llama_cpp_programs(folder / "llama.cpp") / "llama-quantize"
-        subprocess.run([quantiser, gguf_of(model, "BF16", folder), unfinished, kind], check=True, capture_output=True)
+        quantise(gguf_of(model, "BF16", folder), unfinished, kind, folder / "llama.cpp")
     return unfinished.replace(gguf)
 
 

@@ -42,6 +42,21 @@ def llama_cpp_programs(folder: Path) -> Path:
     return programs
 
 
+def convert(model_folder: Path, target: Path, kind: str, folder: Path) -> None:
+    """Write a Hugging Face model as a GGUF file of the kind "BF16" or "F32", with llama.cpp's own script."""
+    script = _unpacked_source(folder) / "convert_hf_to_gguf.py"
+    packages = folder / "packages"  # The script needs one that batchrun does not.
+    if not packages.exists():
+        _run(sys.executable, "-m", "pip", "install", "--quiet", "--target", packages, "sentencepiece")
+    arguments = [model_folder, "--outfile", target, "--outtype", kind.lower()]
+    _run("env", f"PYTHONPATH={packages}", sys.executable, script, *arguments)
+
+
+def quantise(source: Path, target: Path, kind: str, folder: Path) -> None:
+    """Write a GGUF file again as one of a kind such as "Q4_K_M"."""
+    _run(llama_cpp_programs(folder) / "llama-quantize", source, target, kind)
+
+
 def _processor_digest() -> str:
     """Return a short name for the processor's set of instructions, since a build runs only where they all exist."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()

@@ -15,6 +15,8 @@ from tests.support.models import prose
 TEAM = {"question": "Which team?", "choices": ["billing", "shipping"], "scoring": "letter"}
 REFUND = {"question": "Refund?", "choices": ["yes", "no"], "if": 'team_label == "billing"'}
 REASON = {"question": "Why?", "max_tokens": 3, "if": 'refund_label == "yes"'}
+TAGS = {"question": "Which apply?", "choices": ["late", "lost"], "type": "multi_label"}
+KIND = {"question": "Kind?", "json_schema": {"type": "object", "properties": {"kind": {"enum": ["a", "b"]}}}}
 CHAIN = {"team": TEAM, "refund": REFUND, "reason": REASON}
 
 
@@ -150,10 +152,23 @@ def test_a_row_that_was_not_asked_is_empty_in_exports_and_counts_as_no_error(qui
     assert [label is not None for label in wide["refund_label"]] == [team == "billing" for team in wide["team_label"]]
     assert "refund_error" not in wide
 
-    run_command("export", *output, "--format", "openai", "--to", tmp_path / "lines.jsonl")
-    assert len((tmp_path / "lines.jsonl").read_text().splitlines()) == 40 + wide["team_label"].count("billing")
-    assert str(wide["team_label"].count("billing")) in run_command("evaluate", *output).stdout
+    num_asked = wide["team_label"].count("billing")
+    log = run_command("export", *output, "--format", "openai", "--to", tmp_path / "lines.jsonl").stderr
+    assert f"exported {40 + num_asked} rows" in log
+    assert len((tmp_path / "lines.jsonl").read_text().splitlines()) == 40 + num_asked
+
+    assert f"Not counted: {40 - num_asked} rows with a gold value" in run_command("evaluate", *output).stdout
     run_command("report", *output, "--to", tmp_path / "report.html")
+    assert f"{40 - num_asked} rows with a gold value that were not asked" in (tmp_path / "report.html").read_text()
+
+
+def test_an_estimate_says_that_its_shares_are_of_the_rows_that_were_asked(quick_job):
+    quick_job.write([record | {"wanted": "yes"} for record in tickets(100)])
+    summary = quick_job.run(*task_flags(quick_job, {"team": TEAM, "refund": REFUND | {"gold": "wanted"}}))
+    assert f"question 'refund' was not asked of {summary['not_asked']} of this run's rows" in quick_job.log
+    printed = run_command("estimate", "--output", quick_job.output).stdout
+    assert f"shares of the asked rows. Its 'if' was false in {summary['not_asked']}." in printed
+    assert "errors or stale" not in printed
 
 
 @pytest.mark.parametrize(
@@ -164,7 +179,14 @@ def test_a_row_that_was_not_asked_is_empty_in_exports_and_counts_as_no_error(qui
         ({"team": TEAM, "refund": REFUND | {"if": 'team_label == "biling"'}}, "its choices are billing, shipping"),
         ({"team": TEAM, "refund": REFUND | {"if": 'team_label not in ["Billing"]'}}, "with 'Billing', but"),
         ({"team": TEAM, "refund": REFUND | {"if": "team_lable"}}, "earlier answers team_label, team_confidence"),
-        ({"team": TEAM, "refund": REFUND | {"if": "team_label ="}}, "'if' is not valid Jinja"),
+        ({"team": TEAM, "refund": REFUND | {"if": "team_label ="}}, "to compare, write =="),
+        ({"team": TEAM, "refund": REFUND | {"if": None}}, "'if' is empty"),
+        ({"team": TEAM, "refund": REFUND | {"if": "not team_label"}}, "a label is no truth value"),
+        ({"team": TEAM, "refund": REFUND | {"if": "team_label == 'billing' or 'shipping'"}}, "alone is always true"),
+        ({"team": TEAM, "refund": REFUND | {"if": "team_confidence > 80"}}, "lies between 0 and 1"),
+        ({"tags": TAGS, "refund": REFUND | {"if": "tags_labels == 'late'"}}, "write 'late' in tags_labels"),
+        ({"tags": TAGS, "refund": REFUND | {"if": "'lat' in tags_labels"}}, "its choices are late, lost"),
+        ({"facts": KIND, "refund": REFUND | {"if": "facts_kind == 'c'"}}, "its choices are a, b"),
         ({"team": TEAM | {"prior": "batch"}, "refund": REFUND}, "which 'prior: batch' changes"),
         ({"team": TEAM | {"agreement": 0.9}, "refund": REFUND}, "a promise cannot go with a question's 'if'"),
     ],

@@ -43,10 +43,10 @@ def outcomes_and_steps(engine, queries):
 @pytest.mark.parametrize(
     ("model_options", "engine_options"),
     [
-        ({"tokenizer": "bytes"}, {"speculate": "none"}),
-        ({"tokenizer": "pieces"}, {"speculate": "none"}),
+        ({"tokenizer": "bytes"}, {}),
+        ({"tokenizer": "pieces"}, {}),
         ({}, {"speculate": "ngram", "draft_tokens": 3}),
-        ({}, {"step_tokens": 16, "speculate": "none"}),
+        ({}, {"step_tokens": 16}),
         ({"family": "qwen3_5_text"}, {}),
     ],
 )

@@ -120,6 +120,8 @@ def steering(token_ids):
 
     def steered_init(sampler, batch, slots, logits, *others, **keywords):
         for row, slot in enumerate(slots):
+            if batch.is_constrained[slot]:  # A token that the constraint forces never comes here.
+                num_written[slot] = len(batch.generations[slot].token_ids)
             position = min(num_written[slot], len(token_ids) - 1)  # The last token repeats.
             logits[row, token_ids[position]] += 1000
             num_written[slot] += 1

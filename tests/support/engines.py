@@ -43,6 +43,7 @@ def load_config_of(folder, precision="fp32", **options):
 def engine_of(folder, precision="fp32", device="cpu", **options):
     """Load an engine that prints its notices. `device` may name several devices, as in "cpu:1,cpu:2"."""
     options.setdefault("cache_bytes", 200_000_000)
+    options.setdefault("speculate", "none")  # The default drafts go by the clock, so steps could not be counted.
     devices = [torch.device(name) for name in device.split(",")]
     return load_engine(load_config_of(folder, precision, **options), devices, print)
 

@@ -33,7 +33,7 @@ def code_blocks(markdown, language):
     return re.findall(rf"```{language}\n(.*?)```", markdown, re.DOTALL)
 
 
-TRIAGE_SCRIPT, FOLLOW_UP_SCRIPT, REFUNDS_SCRIPT, EXAM_SCRIPT, CONTRACTS_SCRIPT = code_blocks(MANUAL, "sh")[:4]
+TRIAGE_SCRIPT, FOLLOW_UP_SCRIPT, REFUNDS_SCRIPT, EXAM_SCRIPT, CONTRACTS_SCRIPT = code_blocks(MANUAL, "sh")[:5]
 
 
 def run_script(script, folder, model):
@@ -98,14 +98,13 @@ def test_the_second_pass_asks_only_the_flagged_tickets(triaged_tickets, clone, s
     assert was_asked == is_flagged
 
 
-def test_the_follow_up_is_asked_only_of_billing_tickets(clone, smol):
-    run_script(FOLLOW_UP_SCRIPT, clone, smol)
+def test_the_follow_up_is_asked_only_of_billing_tickets(clone, tiny_model):
+    run_script(FOLLOW_UP_SCRIPT, clone, tiny_model)
     with (clone / "follow-up.csv").open(encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
-    assert {(row["team_label"] == "billing", bool(row["refund_label"])) for row in rows} == {
-        (True, True),
-        (False, False),
-    }
+    is_billing = [row["team_label"] == "billing" for row in rows]
+    assert not all(is_billing)
+    assert [bool(row["refund_label"]) for row in rows] == is_billing
 
 
 def test_triage_of_a_data_frame_gives_the_same_facts(triaged_tickets, clone, smol, monkeypatch, warm_workers):

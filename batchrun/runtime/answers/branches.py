@@ -44,13 +44,7 @@ class Branches:
     """Holds the tasks in progress, and adds their branches to the scheduler and removes them again."""
 
     def __init__(
-        self,
-        load_config: LoadConfig,
-        renderer: Renderer,
-        network: Network,
-        cache: KVCache,
-        pruner: Pruner | None,
-        speculates: bool,
+        self, load_config: LoadConfig, renderer: Renderer, network: Network, cache: KVCache, pruner: Pruner | None
     ) -> None:
         self.unfinished: dict[int, Task] = {}  # Keyed by request id.
         self.finished: list[tuple[int, Outcome]] = []  # These (request id, outcome) pairs wait for the engine.
@@ -67,8 +61,11 @@ class Branches:
         self._keeps_documents = load_config.keeps_documents
         self._openings = Openings() if load_config.keeps_openings else None
         self._constraints = Constraints(renderer)
-        execution = load_config.options.execution
-        self._answers = AnswerBuilder(renderer, network, cache, execution=execution, speculates=speculates)
+        options = load_config.options
+        # The counts of drafts depend on the clock, so rows have them only if a drafter was asked for.
+        self._answers = AnswerBuilder(
+            renderer, network, cache, execution=options.execution, speculates=options.drafter is not None
+        )
 
     def start(self, scheduler: Scheduler[Branch]) -> None:
         """Attach an empty scheduler, and forget all unfinished tasks. This must be called before the first `submit`."""

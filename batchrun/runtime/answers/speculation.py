@@ -21,7 +21,6 @@ class Speculation:
     """The base class, which drafts nothing. Each step calls the methods after `start` in the order listed here."""
 
     name: str | None = None  # The drafter that the user asked for, which is stored among the numerics.
-    makes_drafts = False
 
     def start(self, branches: Branches, cache: KVCache) -> None:
         """Prepare for the first step, once the cache exists."""

@@ -73,8 +73,6 @@ class Speculator(Speculation):
     In each step the engine calls `begin_step`, `add_draft_tokens`, `rows_to_verify`, `verify` and `end_step`, in order.
     """
 
-    makes_drafts = True
-
     def __init__(self, name: str | None, drafter: Drafter, pacer: Pacer, trace: Path | None) -> None:
         self.name = name
         self.drafter = drafter

@@ -17,6 +17,7 @@ from benchmarks.peers.openvino_peer import OpenVino
 from benchmarks.peers.transformers_peer import Transformers
 from benchmarks.peers.vllm_peer import Vllm, hide_avx512
 
+_WARM_UP_TOKENS = 70
 _WARM_UP = {"id": "warm-up", "prompt_token_ids": [9] * 8, "max_tokens": 4, "choice_token_ids": None}
 
 
@@ -49,7 +50,8 @@ def main() -> None:
     options = parser.parse_args()
 
     peer = load_peer(options.peer, options.model, options.dtype)
-    peer.answer([dict(_WARM_UP)])
+    # A peer may compile or allocate for its first real batch, which should not count against it.
+    peer.answer([_WARM_UP | {"id": token, "prompt_token_ids": [token] * _WARM_UP_TOKENS} for token in range(10, 18)])
     options.ready.touch()
     for order in sys.stdin:
         file_name, timeout_s = json.loads(order)

@@ -282,3 +282,17 @@ def test_a_rows_result_does_not_depend_on_its_batch(variant, dtype, store):
     product = native_kernels(variant, dtype).product(weight, None)
     inputs = torch.randn(130, 700).to(dtype)
     assert product(inputs)[-3:].equal(product(inputs[-3:]))
+
+
+@pytest.mark.parametrize(("variant", "dtype"), NATIVE)
+def test_codes_give_the_same_bits_for_a_few_rows_as_for_many(variant, dtype):
+    """A few rows may widen the codes in registers, and many rows do it through a buffer."""
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    inputs = torch.randn(60, 1096).to(dtype)
+    for _ in range(30):
+        matrix = random_quantised(rng, 70, 1096)
+        product = native_kernels(variant, dtype).product(matrix.stored, None)
+        in_large_batch = product(inputs)
+        for num_rows in range(1, 8):
+            assert product(inputs[:num_rows]).equal(in_large_batch[:num_rows])

@@ -60,14 +60,67 @@ struct E2M1 {
 
 // The prefetch distance of `widen`, in words. It does its own prefetching because with few rows it is most of the work.
 constexpr int CODES_AHEAD = 32 * PANEL;
+constexpr int GROUPS_AHEAD = 2;  // The prefetch distance for scales and offsets.
 
-// The "arithmetic" (see tiles.h) for inputs of type T and quantised weights. The weights are always widened to T first,
-// and then multiplied like unquantised ones.
+// The scales and offsets of one group of inputs, for one vector of a panel's outputs.
+struct Dequantiser {
+  Floats scale;
+  Floats offset;
+
+  // Loads the factors, and prefetches those of a later group.
+  static Dequantiser of(const GroupFactors& factors, int group, int v) {
+    const int index = group * PANEL + v * WIDTH;
+    if (factors.scales) __builtin_prefetch(factors.scales + index + GROUPS_AHEAD * PANEL);
+    if (factors.offsets) __builtin_prefetch(factors.offsets + index + GROUPS_AHEAD * PANEL);
+    return {factors.scales ? load<Floats>(factors.scales + index) : splat(1),
+            factors.offsets ? load<Floats>(factors.offsets + index) : Floats{}};
+  }
+
+  // Returns word number `part` of the weights of type T that the codes stand for.
+  template <class Code, class T>
+  Words weights(Words codes, int part) const {
+    const auto weight = [&](int code) { return (Words)fused(Code::value(codes, code), scale, offset); };
+    if constexpr (PER_WORD<T> == 1) {
+      return weight(part);
+    } else {
+      return as_pairs(weight(2 * part), weight(2 * part + 1));
+    }
+  }
+};
+
+// The "arithmetic" (see tiles.h) for inputs of type T and quantised weights. The weights are widened to T, and then
+// multiplied like unquantised ones.
 template <class Code, class T>
 struct Coded : Alike<T> {
   static constexpr int WIDENS_BY = Code::PER_WORD / PER_WORD<T>;
-  static constexpr int MAX_TILES_UNWIDENED = 0;
+  // With AVX2, a lone tile is faster without the buffer. That has not been timed with AVX-512.
+  static constexpr int MAX_TILES_UNWIDENED = WIDTH == 8 ? 1 : 0;
   static constexpr int input_words(int weight_words) { return WIDENS_BY * weight_words; }
+
+  // Multiplies a tile by a chunk, widening each weight in a register as it is used. That does the same additions in
+  // the same order as `widen` followed by Alike<T>::add, so the results are identical.
+  template <int ROWS>
+  static void add(Sums<ROWS>& sums, Operands operands) {
+    const GroupFactors& factors = operands.factors;
+    const int first_word = operands.first_word;
+    int begin = 0;
+    for (int group = first_word / factors.words; begin < operands.words; group++) {
+      const int end = std::min(operands.words, (group + 1) * factors.words - first_word);
+      Dequantiser dequantisers[PANEL_VECTORS];
+      UNROLLED(v, PANEL_VECTORS) dequantisers[v] = Dequantiser::of(factors, group, v);
+      for (int word = begin; word < end; word++, operands.advance()) {
+        UNROLLED(part, WIDENS_BY) {
+          Words weights[PANEL_VECTORS];
+          UNROLLED(v, PANEL_VECTORS) {
+            weights[v] = dequantisers[v].weights<Code, T>(load<Words>(operands.weights + v * WIDTH), part);
+          }
+          add_outer_product<T>(sums, operands.inputs, operands.row_words, weights);
+          operands.inputs++;
+        }
+      }
+      begin = end;
+    }
+  }
 
   // Dequantises `weights` [words][PANEL] into `target` [WIDENS_BY * words][PANEL].
   // `first_word` is the chunk's offset within its panel, which determines the groups whose scales and offsets apply.
@@ -76,23 +129,12 @@ struct Coded : Alike<T> {
     for (int group = first_word / factors.words; begin < words; group++) {
       const int end = std::min(words, (group + 1) * factors.words - first_word);
       UNROLLED(v, PANEL_VECTORS) {
-        const int factor_index = group * PANEL + v * WIDTH;
-        const Floats scale = factors.scales ? load<Floats>(factors.scales + factor_index) : splat(1);
-        const Floats offset = factors.offsets ? load<Floats>(factors.offsets + factor_index) : Floats{};
-        // Prefetch the scales and offsets two groups ahead.
-        if (factors.scales) __builtin_prefetch(factors.scales + factor_index + 2 * PANEL);
-        if (factors.offsets) __builtin_prefetch(factors.offsets + factor_index + 2 * PANEL);
+        const Dequantiser dequantiser = Dequantiser::of(factors, group, v);
         for (int word = begin; word < end; word++) {
           prefetch_to_l2(weights + word * PANEL + v * WIDTH + CODES_AHEAD);
           const Words codes = load<Words>(weights + word * PANEL + v * WIDTH);
-          const auto weight = [&](int part) { return (Words)(Code::value(codes, part) * scale + offset); };
           UNROLLED(part, WIDENS_BY) {
-            Word* widened = target + (WIDENS_BY * word + part) * PANEL + v * WIDTH;
-            if constexpr (PER_WORD<T> == 1) {
-              store(widened, weight(part));
-            } else {
-              store(widened, as_pairs(weight(2 * part), weight(2 * part + 1)));
-            }
+            store(target + (WIDENS_BY * word + part) * PANEL + v * WIDTH, dequantiser.weights<Code, T>(codes, part));
           }
         }
       }

@@ -196,7 +196,10 @@ struct Product {
     Floats totals[MAX_BLOCK_TILES * ROWS][PANEL_VECTORS];
     alignas(CACHE_LINE) Word widened[MAY_WIDEN ? WIDENS_BY * CHUNK * PANEL : 1];
     bool widens = false;
-    if constexpr (MAY_WIDEN) widens = num_tiles > Arithmetic::MAX_TILES_UNWIDENED;
+    if constexpr (MAY_WIDEN) {
+      constexpr bool ALWAYS_WIDENS = Arithmetic::MAX_TILES_UNWIDENED == 0;  // Then the other loop is not compiled.
+      widens = ALWAYS_WIDENS || num_tiles > Arithmetic::MAX_TILES_UNWIDENED;
+    }
     const int chunk_words = !USES_AMX && num_tiles <= FEW_TILES ? SMALL_CHUNK : CHUNK;
     // Without AMX, the rows are spread evenly over the tiles, and the first `num_larger` tiles get one extra row. A
     // very small tile would have too few independent sums to hide the latency of the multiply-adds.
@@ -204,6 +207,7 @@ struct Product {
     const int base_rows = USES_AMX ? ROWS : rows / all_tiles;
     const int num_larger = USES_AMX ? 0 : rows % all_tiles;
     const int64_t row_words = round_up(Arithmetic::input_words(matrix.words), USES_AMX ? amx::SIDE : 1);
+    const GroupFactors factors = matrix.factors_of(panel);
 
     for (int words_done = 0; words_done < matrix.words; words_done += chunk_words) {
       const int words = std::min(chunk_words, matrix.words - words_done);
@@ -213,7 +217,7 @@ struct Product {
       const int next_chunk_bytes = std::min(chunk_words, words_left ? words_left : matrix.words) * PANEL * 4;
       const int loop_words = widens ? WIDENS_BY * words : words;
       if constexpr (MAY_WIDEN) {
-        if (widens) Arithmetic::widen(chunk, words_done, words, matrix.factors_of(panel), widened);
+        if (widens) Arithmetic::widen(chunk, words_done, words, factors, widened);
       }
       for (int tile = 0; tile < num_tiles; tile++) {
         const int tile_number = first_tile + tile;
@@ -228,6 +232,8 @@ struct Product {
             /* words */ loop_words,
             /* ahead */ reinterpret_cast<const char*>(chunk + words * PANEL) + next_chunk_bytes / num_tiles * tile,
             /* ahead_stride */ next_chunk_bytes / num_tiles / loop_words + 1,
+            /* factors */ factors,
+            /* first_word */ words_done,
         };
         // During the last chunk, the output is prefetched for writing.
         for (int64_t row = first_row; words_left == 0 && row < first_row + num_rows; row++) {

@@ -25,6 +25,13 @@ constexpr int AMX_ROWS = 2 * amx::SIDE;       // The number of rows whose sums f
 template <int ROWS>
 using Sums = Floats[ROWS][PANEL_VECTORS];
 
+// The scales and offsets of one panel of quantised weights. Each applies to a group of consecutive inputs.
+struct GroupFactors {
+  const float* scales;   // [groups][PANEL], or null.
+  const float* offsets;  // [groups][PANEL], or null.
+  int words;             // The number of words of weights in each group.
+};
+
 // The inputs and weights of one tile's product.
 struct Operands {
   const Word* inputs;
@@ -33,11 +40,15 @@ struct Operands {
   int words;
   const char* ahead;  // The next address to prefetch, within weights that will be needed later.
   int ahead_stride;   // The number of bytes to prefetch for each word of weights.
+  // Only quantised weights need these two: their panel's factors, and the offset of `weights` within that panel.
+  GroupFactors factors;
+  int first_word;
 
   // Moves on to the next word of weights, and prefetches a little from `ahead`.
   void advance() {
     prefetch_to_l2(ahead);
-    if (ahead_stride > CACHE_LINE) {
+    constexpr bool READS_SEVERAL_LINES = PANEL * sizeof(Word) > CACHE_LINE;  // With AVX2, one line keeps pace.
+    if (READS_SEVERAL_LINES && ahead_stride > CACHE_LINE) {
       prefetch_to_l2(ahead + CACHE_LINE);
       if (ahead_stride > 3 * CACHE_LINE) {  // A lone tile has to fetch as much as it reads.
         prefetch_to_l2(ahead + 2 * CACHE_LINE);
@@ -108,13 +119,6 @@ inline void add_on_amx(float* sums, Operands operands, bool is_first) {
     add(operands.inputs + whole_words * AMX_ROWS, padded, SIDE);
   }
 }
-
-// The scales and offsets of one panel of quantised weights. Each applies to a group of consecutive inputs.
-struct GroupFactors {
-  const float* scales;   // [groups][PANEL], or null.
-  const float* offsets;  // [groups][PANEL], or null.
-  int words;             // The number of words of weights in each group.
-};
 
 // The arithmetic for fp32 inputs and bfloat16 weights. Keeping such weights in bfloat16 saves memory, and widening them
 // to fp32 is exact.

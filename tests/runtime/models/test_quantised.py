@@ -20,6 +20,8 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 import batchrun
 from batchrun.checkpoints.gguf_file import Entry, GgufCheckpoint, find_gguf
 from batchrun.core.errors import Refusal
+from batchrun.core.requests import Query
+from batchrun.core.settings.table import Settings
 from batchrun.runtime.models.quantised import gguf_tensors
 from batchrun.runtime.prompts.tokenizer_files import load_tokenizer
 from benchmarks.quantise import to_compressed_tensors, to_gguf
@@ -27,19 +29,29 @@ from tests.runtime.test_accuracy import FAMILIES, assert_bf16_rule
 from tests.support import quantised
 from tests.support.cases import slow_after
 from tests.support.engines import RememberingReference, assert_matches_transformers, engine_of, mixed_queries
-from tests.support.models import edit_json, save_model
+from tests.support.models import edit_json, prose, save_model
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "quantised"
 WIDE = {"intermediate_size": 128}  # Unlike the tiny model's 112, this divides into groups of 32 weights.
 
 
-def assert_matches_dense_model(model, dense):
+def assert_matches_dense_model(model, dense, bf16_queries=None):
     """Check a quantised model against transformers on `dense`, which holds the same weights in floating point."""
     reference = RememberingReference(dense)
     for options in ({"step_tokens": 50}, {"kernels": "plain"}):
         assert_matches_transformers(engine_of(model, **options), reference, mixed_queries(1, words=30))
     # In bf16, our error may be only a little larger than that of transformers.
-    assert_bf16_rule(dense, mixed_queries(documents=4, questions=10, words=20), "cpu", model)
+    bf16_queries = bf16_queries or mixed_queries(documents=4, questions=10, words=20)
+    assert_bf16_rule(dense, bf16_queries, "cpu", model)
+
+
+def unrelated_decisions(count):
+    """Return decisions that each have a document of their own."""
+    decisions = []
+    for seed in range(count):
+        choices = [prose(seed + option, 2) for option in range(2 + seed % 4)]
+        decisions.append(Query(Settings(), document=prose(seed, 40), question=prose(seed, 6), choices=choices))
+    return decisions
 
 
 def with_weights(source, target, weights, **config):
@@ -148,7 +160,10 @@ def test_a_gguf_file_matches_its_dense_weights(family, kind, tmp_path):
             blocks = gguf.quantize(tensor.numpy(), ggml_type)
             dense[name] = torch.from_numpy(gguf.dequantize(blocks, ggml_type))
     model = to_gguf(source, tmp_path / "model.gguf", kind)
-    assert_matches_dense_model(model, with_weights(source, tmp_path / "dense", dense))
+    # In either engine, rounding now and then sends a token to another expert, which moves every answer about its
+    # document. In the tiny Mixtral that is 50 times the usual error, so a mean over four documents is mostly luck.
+    bf16_queries = unrelated_decisions(400) if family == "mixtral" else None
+    assert_matches_dense_model(model, with_weights(source, tmp_path / "dense", dense), bf16_queries)
 
 
 @pytest.mark.parametrize("kind", gguf_tensors.BLOCK_TYPES)

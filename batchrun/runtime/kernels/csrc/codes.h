@@ -93,8 +93,8 @@ struct Dequantiser {
 template <class Code, class T>
 struct Coded : Alike<T> {
   static constexpr int WIDENS_BY = Code::PER_WORD / PER_WORD<T>;
-  // With AVX2, a lone tile is faster without the buffer. That has not been timed with AVX-512.
-  static constexpr int MAX_TILES_UNWIDENED = WIDTH == 8 ? 1 : 0;
+  // A lone tile is faster without the buffer. AMX reads its weights from memory, so it always needs one.
+  static constexpr int MAX_TILES_UNWIDENED = ON_AMX<T> ? 0 : 1;
   static constexpr int input_words(int weight_words) { return WIDENS_BY * weight_words; }
 
   // Multiplies a tile by a chunk, widening each weight in a register as it is used. That does the same additions in

@@ -22,7 +22,7 @@ _FP16_ZERO = b"\0\0"
 # packed into 12 bytes. The bytes below encode eight scales of 1 and eight minima of 0.
 _K_NEUTRAL = _FP16_ONE + _FP16_ZERO + bytes([1] * 4 + [0] * 4 + [1] * 4)
 _Q6_GROUPS = 16  # A Q6_K block ends with a scale in int8 for each group, then the block's scale in fp16.
-_ROWS_AT_ONCE = 1024  # This limits memory use, since the library dequantises to fp32.
+_ROWS_AT_ONCE = 64  # The library dequantises to fp32, which is fastest while the result stays in the cache.
 
 
 class BlockType(NamedTuple):

@@ -31,6 +31,8 @@ REQUESTS = [
     {"id": 0, "document": prose(0, 12), "question": prose(0, 2), "max_tokens": 12},
     {"id": 1, "document": prose(0, 12), "question": prose(1, 2), "max_tokens": 12},
     {"id": "short", "prompt_token_ids": [9], "max_tokens": 8},
+    # The tokens that this pattern forces are fed several at once, and the drafter has to catch up with them.
+    {"id": "forced", "prompt": prose(2, 3), "regex": "([a-z]{4} the rent is due ){3}", "max_tokens": 80},
 ]
 
 
@@ -212,7 +214,8 @@ def test_a_draft_model_drafts_as_it_would_alone(tiny_model, tmp_path, monkeypatc
 @pytest.mark.usefixtures("catching_up_takes_several_passes")
 def test_a_model_accepts_its_own_drafts(tiny_model, monkeypatch):
     rows, _ = watched_run(tiny_model, monkeypatch, speculate="draft", draft=tiny_model)
-    for row in rows:
+    free_rows = [row for row in rows if row["id"] != "forced"]  # A drafter does not follow a request's pattern.
+    for row in free_rows:
         # Expect at least one accepted token per pass, not counting the prefill and the last pass.
         assert row["accepted_tokens"] >= row["forward_passes"] - 2
 
@@ -415,8 +418,11 @@ def test_unusable_speculation_settings_are_refused(tiny_model, hybrid_model, tmp
 
 
 def patterned_requests(numbers):
-    """Return requests whose regex forces a repetitive output, so that heads can learn it even on a random model."""
-    return [{"id": number, "prompt": prose(number, 4), "regex": "(the rent ){9}"} for number in numbers]
+    """Return requests whose regex forces a repetitive output, so that heads can learn it even on a random model.
+
+    They ask for log-probabilities, since otherwise the forced tokens are fed at once and nothing is left to draft.
+    """
+    return [{"id": number, "prompt": prose(number, 4), "regex": "(the rent ){9}", "logprobs": 0} for number in numbers]
 
 
 @pytest.mark.parametrize("kind", slow_after(1, ["mtp", "medusa"]))

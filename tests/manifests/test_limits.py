@@ -107,7 +107,7 @@ CASES = {
     "questions": (record(document="a", questions=["a"] * 100_001), "limit of 100,000"),
     "a rounded number": (record(prompt="a", json_schema={"enum": [1234567890123456789]}), "would be rounded"),
     "options": (record(question="a", choices=["a"] * 10_001, scoring="text"), "at most 10000"),
-    "letters": (record(question="a", choices=["a"] * 27), "at most 26"),
+    "letters": (record(question="a", choices=["a"] * 27, scoring="letter"), "at most 26"),
     "criteria": (
         record(
             primitive="choice",

@@ -35,7 +35,7 @@ def run(client, arguments, log, killed_at=None):
     # Use small output files and flush them immediately, so that even a short job has many durable steps.
     writer.FLUSH_SECONDS = 0
     writer.PART_BYTES = 4000
-    compact.MERGED_BYTES = 80_000
+    compact.MERGED_BYTES = 100_000  # This holds three parts, which are mostly schema.
     gc.freeze()  # A garbage collection in a fork would touch, and so copy, the parent's memory pages.
     process.WORKER_COMMAND[:-1] = client  # Replace `python -m`, and keep the last item, the worker's module name.
     _arrange_kill(killed_at)
